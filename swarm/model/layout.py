@@ -1,7 +1,7 @@
 """Where each named tensor lies in the one flat vector that everything above an engine sees."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from swarm.model.shape import Shape
 
 Vector = NDArray[np.float32]
 Tokens = NDArray[np.int32]
+Parameter = tuple[str, tuple[int, ...]]  # a tensor's name and dimensions
 
 INITIAL_STD = 0.02
 
@@ -29,11 +30,12 @@ class Tensor:
 class Layout:
     """Row-major tensors, end to end with no padding. The C core and stored runs rely on this order."""
 
-    def __init__(self, shape: Shape) -> None:
-        self.shape = shape
+    def __init__(self, parameters: Shape | Iterable[Parameter]) -> None:
+        if isinstance(parameters, Shape):
+            self.shape = parameters
         self.tensors: list[Tensor] = []
         self.size = 0
-        for name, dimensions in _llama_tensors(shape):
+        for name, dimensions in _llama_tensors(parameters) if isinstance(parameters, Shape) else parameters:
             self.tensors.append(Tensor(name, dimensions, self.size))
             self.size += self.tensors[-1].size
 
@@ -58,7 +60,7 @@ class Layout:
         return 6 * self.size + 6 * self.shape.num_hidden_layers * self.shape.hidden_size * seq_len
 
 
-def _llama_tensors(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _llama_tensors(shape: Shape) -> Iterator[Parameter]:
     width, mlp = shape.hidden_size, shape.intermediate_size
     queries, keys = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
     yield "model.embed_tokens.weight", (shape.vocab_size, width)

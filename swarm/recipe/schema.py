@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from swarm.model.architecture import Architecture
 from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
 from swarm.recipe.data import DataSettings
@@ -72,6 +73,11 @@ class Recipe(Section):
     @property
     def shape(self) -> Shape:
         return Shape(**self.model.model_dump(exclude={"preset", "head_dim"}), head_dim=self.model.head_size)
+
+    @property
+    def architecture(self) -> Architecture:
+        """Of a model that starts from scratch. A pretrained one's comes from its files."""
+        return Architecture.llama(self.shape, context=self.train.seq_len)
 
     @property
     def optimizer(self) -> Optimizer:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from swarm.corpus.shards import Shard
+from swarm.model.architecture import Architecture
 from swarm.recipe import MergeSettings, Recipe
 from swarm.run import paths
 
@@ -33,6 +34,12 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Base(Stored):
+    """The pretrained model that a run started from."""
+
+    architecture: Architecture
+
+
 class RunInfo(Stored):
     """run.json"""
 
@@ -45,6 +52,7 @@ class RunInfo(Stored):
     held_out: Shard
     sample_tokens: PositiveInt  # how much of the held-out shard each round scores
     sample_bytes_per_token: Annotated[Amount, Field(gt=0)]
+    base: Base | None = None
 
     def budget(self, recipe: Recipe) -> int:
         """In tokens, however the recipe gives it."""

@@ -12,7 +12,6 @@ from pydantic import BaseModel, ValidationError
 
 from swarm.corpus.shards import Shard
 from swarm.errors import SwarmError
-from swarm.model.layout import Layout
 from swarm.recipe import explain
 from swarm.run import paths
 from swarm.run.records import FORMAT, Kind, Record, RunInfo
@@ -37,7 +36,8 @@ class Run:
         self.info = info
         self.id = info.run_id
         self.recipe = info.recipe
-        self.layout = Layout(info.recipe.shape)
+        self.architecture = info.base.architecture if info.base else info.recipe.architecture
+        self.layout = self.architecture.layout
 
     def read_record(self, round_number: int) -> Record | None:
         path = paths.record(round_number)

@@ -1,0 +1,128 @@
+"""Which model a run trains, and which of its tensors change."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from swarm.model.layout import Layout, Parameter, Vector
+from swarm.model.shape import Shape
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Adapters on every linear layer inside the blocks, as PEFT's "all-linear", with no dropout."""
+
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A layer that LoRA adapts."""
+
+    module: str
+    inputs: int
+    outputs: int
+    transposed: bool = False  # its weight is (inputs, outputs), as in GPT-2's Conv1D
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`dataclasses.asdict` makes it JSON, and `from_dict` reads that."""
+
+    config_json: str  # Transformers' config
+    shape: Shape | None = None  # None if the C core cannot run the model
+    why_not_native: str = ""  # a clause, such as "it is a gpt2, not a Llama"
+    lora: Lora | None = None
+    # Where there is no shape to give them:
+    other_parameters: tuple[Parameter, ...] = ()
+    other_linears: tuple[Linear, ...] = ()
+
+    @classmethod
+    def llama(cls, shape: Shape, lora: Lora | None = None, *, context: int = 2048) -> Self:
+        config = {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            **asdict(shape),
+            "hidden_act": "silu",
+            "max_position_embeddings": context,
+            "dtype": "float32",
+        }
+        return cls(json.dumps(config), shape, lora=lora)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Self:
+        return cls(
+            fields["config_json"],
+            fields["shape"] and Shape(**fields["shape"]),
+            fields["why_not_native"],
+            fields["lora"] and Lora(**fields["lora"]),
+            tuple((name, tuple(dimensions)) for name, dimensions in fields["other_parameters"]),
+            tuple(Linear(**linear) for linear in fields["other_linears"]),
+        )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        config: dict[str, Any] = json.loads(self.config_json)
+        return config
+
+    @property
+    def vocab_size(self) -> int:
+        return self.shape.vocab_size if self.shape else int(self.config["vocab_size"])
+
+    @cached_property
+    def base_layout(self) -> Layout:
+        """All parameters, tied ones once, under the names of Transformers' `named_parameters()`."""
+        return Layout(self.shape or self.other_parameters)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The parameters that training changes."""
+        return Layout(self._adapters(self.lora.rank)) if self.lora else self.base_layout
+
+    @cached_property
+    def linears(self) -> tuple[Linear, ...]:
+        if self.shape is None:
+            return self.other_linears
+        return tuple(
+            Linear(tensor.name.removesuffix(".weight"), inputs=tensor.shape[1], outputs=tensor.shape[0])
+            for tensor in self.base_layout.tensors
+            if tensor.name.endswith("_proj.weight")
+        )
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """The arithmetic of training on one token, as benchmarks count it. Frozen weights need no gradient."""
+        weights = 4 * self.base_layout.size + 6 * self.layout.size if self.lora else 6 * self.layout.size
+        return weights + (6 * self.shape.num_hidden_layers * self.shape.hidden_size * seq_len if self.shape else 0)
+
+    def initial_adapters(self, seed: int) -> Vector:
+        """As PEFT starts them: A uniform within 1 / sqrt(inputs) and B at zero, so the model is still its base."""
+        random, adapters = np.random.default_rng(seed), np.zeros(self.layout.size, np.float32)
+        for name, tensor in self.layout.split(adapters).items():
+            if name.endswith(".lora_A.weight"):
+                tensor[:] = random.uniform(-1, 1, tensor.shape) / math.sqrt(tensor.shape[1])
+        return adapters
+
+    def merged(self, frozen: Vector, adapters: Vector) -> Vector:
+        """The plain model that computes what the base does with these adapters."""
+        assert self.lora
+        weights = np.array(frozen)
+        base, parts = self.base_layout.split(weights), self.layout.split(adapters)
+        for linear in self.linears:
+            change = parts[f"{linear.module}.lora_B.weight"] @ parts[f"{linear.module}.lora_A.weight"]
+            base[f"{linear.module}.weight"] += self.lora.scale * (change.T if linear.transposed else change)
+        return weights
+
+    def _adapters(self, rank: int) -> Iterator[Parameter]:
+        for linear in self.linears:
+            yield f"{linear.module}.lora_A.weight", (rank, linear.inputs)
+            yield f"{linear.module}.lora_B.weight", (linear.outputs, rank)
