@@ -7,7 +7,9 @@ from pathlib import Path
 from swarm.api.creation import ensure_run
 from swarm.api.opening import Address, patiently
 from swarm.api.status import Status, summarize
+from swarm.engines.choice import check_request
 from swarm.errors import SwarmError
+from swarm.node.capacity import Resources
 from swarm.node.node import Node, NodeOptions, Progress
 from swarm.node.notify import Notifier
 from swarm.recipe import gather_keys
@@ -31,6 +33,9 @@ def train(
     epochs: float | None = None,
     settings: Mapping[str, object] | None = None,
     workers: int | None = None,
+    device: str = "auto",
+    gpus: str | Sequence[int] | None = None,
+    engine: str = "auto",
     name: str | None = None,
     duration: float | str | None = None,
     rounds: int | None = None,
@@ -40,7 +45,17 @@ def train(
 ) -> Status:
     """`init`, then `join`: create the run if the store is empty, and train it. Calling it again resumes."""
     keys = gather_keys(file=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=settings)
-    options = node_options(workers=workers, name=name, duration=duration, rounds=rounds, notify=notify, workdir=workdir)
+    options = node_options(
+        workers=workers,
+        device=device,
+        gpus=gpus,
+        engine=engine,
+        name=name,
+        duration=duration,
+        rounds=rounds,
+        notify=notify,
+        workdir=workdir,
+    )
     return _run_to_the_end(open_node(store, options, keys), on_progress)
 
 
@@ -48,6 +63,9 @@ def join(
     store: Address,
     *,
     workers: int | None = None,
+    device: str = "auto",
+    gpus: str | Sequence[int] | None = None,
+    engine: str = "auto",
     name: str | None = None,
     duration: float | str | None = None,
     rounds: int | None = None,
@@ -57,15 +75,29 @@ def join(
 ) -> Status:
     """Train the run in `store` until its budget, `duration` (seconds, or "30m") or that many more `rounds`.
 
-    `on_progress` is called about once a second. An interrupt stops the node cleanly, and the call returns.
+    `device` is auto, cpu, cuda or mps; `gpus` chooses among NVIDIA GPUs, as in [0, 1]; `engine` is auto, native or
+    torch. `on_progress` is called about once a second. An interrupt stops the node cleanly, and the call returns.
     """
-    options = node_options(workers=workers, name=name, duration=duration, rounds=rounds, notify=notify, workdir=workdir)
+    options = node_options(
+        workers=workers,
+        device=device,
+        gpus=gpus,
+        engine=engine,
+        name=name,
+        duration=duration,
+        rounds=rounds,
+        notify=notify,
+        workdir=workdir,
+    )
     return _run_to_the_end(open_node(store, options), on_progress)
 
 
 def node_options(
     *,
     workers: int | None = None,
+    device: str = "auto",
+    gpus: str | Sequence[int] | None = None,
+    engine: str = "auto",
     name: str | None = None,
     duration: float | str | None = None,
     rounds: int | None = None,
@@ -84,8 +116,10 @@ def node_options(
         raise SwarmError(f"--for is {duration!r}, but should be longer than no time at all.")
     if name is not None and not (0 < len(name.strip()) <= LONGEST_NAME and name.isprintable()):
         raise SwarmError(f"--name should be 1 to {LONGEST_NAME} printable characters.")
+    resources = Resources(workers, engine.strip().lower(), device.strip().lower(), _gpu_numbers(gpus))
+    check_request(resources.engine, resources.device, resources.gpus)
     notifier = Notifier(notify) if notify else None
-    return NodeOptions(workers, name, seconds, rounds, notifier, Path(workdir) if workdir else None)
+    return NodeOptions(resources, name, seconds, rounds, notifier, Path(workdir) if workdir else None)
 
 
 def open_node(store: Address, options: NodeOptions, recipe_keys: Mapping[str, object] | None = None) -> Node:
@@ -93,7 +127,7 @@ def open_node(store: Address, options: NodeOptions, recipe_keys: Mapping[str, ob
     opened = open_store(store)
 
     def attempt() -> Node:
-        run = open_run(opened) if recipe_keys is None else ensure_run(opened, recipe_keys, workers=options.workers)
+        run = open_run(opened) if recipe_keys is None else ensure_run(opened, recipe_keys, options.resources)
         return Node(run, options)
 
     try:
@@ -102,6 +136,15 @@ def open_node(store: Address, options: NodeOptions, recipe_keys: Mapping[str, ob
         if options.notifier:
             options.notifier.send("failed", f"{opened.address}: the node could not start: {error}")
         raise
+
+
+def _gpu_numbers(gpus: str | Sequence[int] | None) -> tuple[int, ...] | None:
+    if gpus is None:
+        return None
+    words = gpus.replace(",", " ").split() if isinstance(gpus, str) else list(map(str, gpus))
+    if not words or not all(word.isdecimal() for word in words) or len(set(map(int, words))) < len(words):
+        raise SwarmError(f"--gpus is {gpus!r}, but should give each GPU's number once, as in 0,1.")
+    return tuple(map(int, words))
 
 
 def _run_to_the_end(node: Node, on_progress: Callable[[Progress], None] | None) -> Status:

@@ -24,12 +24,22 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 RecipeFile = Annotated[str | None, _recipe("--recipe", "FILE", "A TOML recipe. The other options override it.")]
 Data = Annotated[list[str] | None, _recipe("--data", "PATH", "A text file or folder; repeats. Default: built-in text.")]
-Model = Annotated[str | None, _recipe("--model", "PRESET", "tiny (the default), small, medium or base.")]
+Model = Annotated[
+    str | None,
+    _recipe(
+        "--model", "MODEL", "tiny (the default), small, medium, base; or a pretrained model: Hub id, folder or store."
+    ),
+]
 Tokens = Annotated[str | None, _recipe("--tokens", "COUNT", "The whole swarm's budget, such as 20M.")]
 Epochs = Annotated[float | None, _recipe("--epochs", "N", "The budget in passes over the data.")]
 Set = Annotated[list[str] | None, _recipe("--set", "KEY=VALUE", "Any recipe key, such as train.lr=0.001; repeats.")]
 
-Workers = Annotated[int | None, _node("--workers", "N", "Default: one for each CPU, as memory allows.")]
+Workers = Annotated[
+    int | None, _node("--workers", "N", "Default: one for each GPU, or else each CPU, as memory allows.")
+]
+Device = Annotated[str, _node("--device", "DEVICE", "auto (the default: GPUs if there are any), cpu, cuda or mps.")]
+Gpus = Annotated[str | None, _node("--gpus", "0,1", "The NVIDIA GPUs to train on. Default: all.")]
+Engine = Annotated[str, _node("--engine", "ENGINE", "auto (the default), native (the C core) or torch.")]
 Name = Annotated[str | None, _node("--name", "NAME", "This node's label. Default: the host's name.")]
 For = Annotated[str | None, _node("--for", "TIME", "Stop after this long, such as 30m.")]
 Rounds = Annotated[int | None, _node("--rounds", "N", "Stop after this many more rounds.")]

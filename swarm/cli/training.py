@@ -31,6 +31,9 @@ def train(
     epochs: options.Epochs = None,
     settings: options.Set = None,
     workers: options.Workers = None,
+    device: options.Device = "auto",
+    gpus: options.Gpus = None,
+    engine: options.Engine = "auto",
     name: options.Name = None,
     duration: options.For = None,
     rounds: options.Rounds = None,
@@ -46,7 +49,17 @@ def train(
 
     pairs = options.parse_settings(settings)
     keys = gather_keys(file=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=pairs)
-    chosen = node_options(workers=workers, name=name, duration=duration, rounds=rounds, notify=notify, workdir=workdir)
+    chosen = node_options(
+        workers=workers,
+        device=device,
+        gpus=gpus,
+        engine=engine,
+        name=name,
+        duration=duration,
+        rounds=rounds,
+        notify=notify,
+        workdir=workdir,
+    )
     _run_node(store, chosen, keys, None if no_ui else (host, port))
 
 
@@ -70,6 +83,9 @@ def init(
 def join(
     store: options.Store,
     workers: options.Workers = None,
+    device: options.Device = "auto",
+    gpus: options.Gpus = None,
+    engine: options.Engine = "auto",
     name: options.Name = None,
     duration: options.For = None,
     rounds: options.Rounds = None,
@@ -82,7 +98,17 @@ def join(
     """Add this machine to a run."""
     from swarm.api.training import node_options
 
-    chosen = node_options(workers=workers, name=name, duration=duration, rounds=rounds, notify=notify, workdir=workdir)
+    chosen = node_options(
+        workers=workers,
+        device=device,
+        gpus=gpus,
+        engine=engine,
+        name=name,
+        duration=duration,
+        rounds=rounds,
+        notify=notify,
+        workdir=workdir,
+    )
     _run_node(store, chosen, None, None if no_ui else (host, port))
 
 

@@ -12,10 +12,12 @@ from swarm.errors import SwarmError
 from swarm.model.layout import Vector
 from swarm.model.tensor_files import load_tensors, save_tensors
 from swarm.node import messages
+from swarm.node.capacity import Placement
 from swarm.node.ledger import Ledger
 from swarm.node.messages import Failed, Follow, Job, Mark, Message, Pace, Ready, Send, Sent, Stepped, Stop
 from swarm.node.process import WorkerProcess
 from swarm.node.workdir import Workdir
+from swarm.run.base import frozen_base
 from swarm.run.run import Run
 
 log = logging.getLogger(__name__)
@@ -28,11 +30,17 @@ _TICK = 0.1
 class Crew:
     """`run` is one thread's job. Other threads call `gather`, `hold` and `stop`."""
 
-    def __init__(self, run: Run, ledger: Ledger, workdir: Workdir, size: int) -> None:
+    def __init__(self, run: Run, ledger: Ledger, workdir: Workdir, placement: Placement, *, compiled: bool) -> None:
         self._run, self._ledger, self._workdir = run, ledger, workdir
+        self._engine, self._compiled, self._frozen = placement.choice.engine, compiled, frozen_base(run)
         train = run.recipe.train
-        step_flops = run.layout.flops_per_token(train.seq_len) * train.batch_tokens
-        self.workers = [WorkerProcess(index, workdir.folder, train.batch_tokens, step_flops) for index in range(size)]
+        step_flops = run.architecture.flops_per_token(train.seq_len) * train.batch_tokens
+        self.workers = [
+            WorkerProcess(
+                index, workdir.folder, train.batch_tokens, step_flops, placement.device(index), placement.threads
+            )
+            for index in range(placement.workers)
+        ]
         # The crew's size may have changed, so everyone starts beyond all that was read.
         self.first_position = max((mark.position for mark in ledger.marks().values()), default=0)
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -116,7 +124,7 @@ class Crew:
     def _job(self, worker: WorkerProcess) -> Job:
         recipe, mark = self._run.recipe, self._ledger.marks().get(worker.name, Mark())
         return Job(
-            shape=recipe.shape,
+            architecture=self._run.architecture,
             optimizer=recipe.optimizer,
             seq_len=recipe.train.seq_len,
             rows=recipe.rows,
@@ -128,6 +136,12 @@ class Crew:
             index=worker.index,
             workers=len(self.workers),
             mark=Mark(mark.send, max(mark.position, self.first_position)),
+            engine=self._engine,
+            device=worker.device,
+            frozen_file=str(self._frozen) if self._frozen else None,
+            # A speed-up can also fail by a crash or a hang, so a worker that keeps dying does without.
+            graphs=worker.failures < 3,
+            compiled=self._compiled and worker.failures < 2,
         )
 
     def _end_hung_workers(self) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from swarm.corpus.shards import Shard
+from swarm.model.architecture import Architecture
 from swarm.model.optimizer import Optimizer
-from swarm.model.shape import Shape
 
 CHECKPOINT_FORMAT = 1
 JOB_FILE, DELTA_FILE, CHECKPOINT_FILE = "job.json", "delta.safetensors", "checkpoint.safetensors"
@@ -23,7 +23,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Job:
-    shape: Shape
+    architecture: Architecture
     optimizer: Optimizer
     seq_len: int
     rows: int
@@ -35,11 +35,17 @@ class Job:
     index: int  # this worker reads batches index, index + workers, ... of the node's stream
     workers: int
     mark: Mark  # the last send that the node merged
+    engine: str = "native"
+    device: str = "cpu"
+    frozen_file: str | None = None  # the base of a LoRA run
+    graphs: bool = False
+    compiled: bool = False
 
     @classmethod
     def read(cls, path: Path) -> Self:
         fields = json.loads(path.read_bytes())
-        for name, kind in (("shape", Shape), ("optimizer", Optimizer), ("mark", Mark)):
+        fields["architecture"] = Architecture.from_dict(fields["architecture"])
+        for name, kind in (("optimizer", Optimizer), ("mark", Mark)):
             fields[name] = kind(**fields[name])
         return cls(**fields | {"shards": [Shard(**shard) for shard in fields["shards"]]})
 
@@ -80,10 +86,11 @@ class Ready:
 @dataclass(frozen=True)
 class Stepped:
     unsent_steps: int
-    loss: float
-    seconds: float
+    loss: float  # the last step's
+    seconds: float  # of all these steps
     position: int
     lineage: str
+    steps: int = 1  # a GPU reports several at once
 
 
 @dataclass(frozen=True)

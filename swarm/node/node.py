@@ -2,6 +2,8 @@
 
 import functools
 import logging
+import math
+import os
 import socket
 import threading
 import time
@@ -10,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swarm import home, machine
-from swarm.engines.native import ensure_core
+from swarm.engines.devices import Gpu
 from swarm.model.tensor_files import save_tensors
-from swarm.node.capacity import count_workers
+from swarm.node.capacity import Resources, place_workers
 from swarm.node.checkpoints import read_checkpoint
 from swarm.node.crew import Crew
 from swarm.node.forecast import forecast
@@ -35,12 +37,14 @@ _PATIENCE_WHEN_LEAVING = 15.0  # with a store that does not answer
 _PATIENCE_AT_THE_END = 4000.0  # the final model is worth outlasting the Hub's hour-long rate limit
 _STEPS_TO_KNOW_SPEED = 3
 _TICK = 0.1
+# torch.compile takes a minute or two, so it pays only from about five minutes of a large GPU's work.
+_FLOPS_WORTH_COMPILING, _SECONDS_WORTH_COMPILING = 3e16, 900.0
 MANY_PASSES = 30  # over the same text, beyond which a model mostly memorises it
 
 
 @dataclass(frozen=True)
 class NodeOptions:
-    workers: int | None = None
+    resources: Resources = Resources()
     name: str | None = None
     seconds: float | None = None
     rounds: int | None = None
@@ -64,8 +68,9 @@ class Progress:
 class Node:
     def __init__(self, run: Run, options: NodeOptions) -> None:
         self._options = options
-        workers = count_workers(run.recipe, options.workers)
-        self.hardware = f"{machine.cpu_name()}, {ensure_core()}"
+        placement = place_workers(run.architecture, run.recipe, options.resources)
+        self._choice = choice = placement.choice
+        self.hardware = choice.hardware
         self.replica = Replica(run)
         if self.replica.head.record.state in ("running", "paused"):
             run.store.prepare()  # a token that cannot write should say so now, not after a round's training
@@ -74,7 +79,7 @@ class Node:
         try:
             write = functools.partial(save_tensors, workdir.checkpoint)
             self._ledger = Ledger(self.replica, workdir.node_id, read_checkpoint(workdir.checkpoint), write)
-            self._crew = Crew(run, self._ledger, workdir, workers)
+            self._crew = Crew(run, self._ledger, workdir, placement, compiled=self._is_worth_compiling())
             self._shards = ShardCache(run, workdir)
             self._shards.fetch_first(self._crew.first_position)
         except BaseException:
@@ -88,7 +93,7 @@ class Node:
             describe=self._describe,
             score=score,
             clock=time.monotonic,
-            cpus=machine.usable_cpus(),
+            cpus=1 if choice.gpus else machine.usable_cpus(),  # a round holds up each GPU, however many CPUs merge
             rounds=options.rounds,
         )
         self._reported = self.replica.head.record
@@ -112,6 +117,8 @@ class Node:
                 self.hardware,
                 self._workdir.folder,
             )
+            if self._choice.remark:
+                log.info("%s", self._choice.remark)
         if self._reported.state == "paused":
             log.warning("%s", self._pause_message())
         threading.Thread(target=self._direct, name="node", daemon=True).start()
@@ -150,6 +157,21 @@ class Node:
 
     def workers(self) -> list[WorkerStatus]:
         return [worker.status() for worker in self._crew.workers]
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """Those that its workers train on. The node's own process scores rounds on the first."""
+        return self._choice.gpus
+
+    def pids(self) -> set[int]:
+        """Its own process and its workers'."""
+        return {os.getpid(), *(process.pid for worker in self._crew.workers if (process := worker.process))}
+
+    def _is_worth_compiling(self) -> bool:
+        run, record, options = self.replica.run, self.replica.head.record, self._options
+        flops = (record.settings.tokens - record.tokens) * run.architecture.flops_per_token(run.recipe.train.seq_len)
+        is_brief = options.rounds is not None or (options.seconds or math.inf) < _SECONDS_WORTH_COMPILING
+        return self._choice.device.startswith("cuda") and flops >= _FLOPS_WORTH_COMPILING and not is_brief
 
     def _direct(self) -> None:
         try:

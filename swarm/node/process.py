@@ -20,12 +20,11 @@ from swarm.node import messages
 from swarm.node.messages import Job, Message, Stepped
 
 HANG_SECONDS = 30.0
-_SLOWEST_FLOPS = 5e8  # a bound on the first step's time, before any has been measured
+_SLOWEST_FLOPS, _SLOWEST_GPU_FLOPS = 5e8, 5e10  # a bound on the first step's time, before any has been measured
+_TORCH_START_SECONDS, _COMPILE_SECONDS = 240.0, 900.0  # torch may be loading from a slow network disk
 _SPEED_MEMORY_SECONDS = 10.0
 _LARGEST_LOG = 2**20
-_ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
+_THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,15 @@ class WorkerStatus:
     memory_bytes: int
     restarts: int
     log: str
+    device: str = "cpu"
 
 
 class WorkerProcess:
-    def __init__(self, index: int, node_folder: Path, step_tokens: int, step_flops: int) -> None:
+    def __init__(
+        self, index: int, node_folder: Path, step_tokens: int, step_flops: int, device: str, threads: int
+    ) -> None:
         self.index, self.name = index, f"worker-{index}"
+        self.device, self._threads = device, threads
         self.folder = node_folder / self.name
         self.process: psutil.Popen | None = None
         self.is_ready = False
@@ -57,12 +60,14 @@ class WorkerProcess:
         self._recent: deque[Stepped] = deque(maxlen=20)
         self._lately = (0.0, 0.0)  # steps and their seconds, the older ones fading
         self._step_tokens, self._step_flops = step_tokens, step_flops
+        self._start_seconds = 0.0
 
     def start(self, job: Job, deliver: Callable[["WorkerProcess", Message | None], None]) -> None:
         """Each of its messages goes to `deliver`, and then None when it has ended."""
         write_whole(self.folder / messages.JOB_FILE, messages.encode(job))
         for partial in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
             partial.unlink(missing_ok=True)
+        self._start_seconds = _TORCH_START_SECONDS * (job.engine == "torch") + _COMPILE_SECONDS * job.compiled
         log = self.folder / "log.txt"
         # -P keeps the user's own files from shadowing modules; this copy of swarm need not be installed.
         search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
@@ -75,7 +80,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
+                env=os.environ | dict.fromkeys(_THREAD_LIMITS, str(self._threads)) | {"PYTHONPATH": search_path},
                 process_group=0,  # Ctrl-C goes to the node alone, which then stops its workers in order
             )
         os.set_blocking(self.process.stdin.fileno(), False)  # a hung worker must not hang its node
@@ -92,10 +97,10 @@ class WorkerProcess:
     def note(self, step: Stepped) -> None:
         self._recent.append(step)
         self.position, self.failures = step.position, 0
-        self.steps += 1
+        self.steps += step.steps
         self._training_seconds += step.seconds
         fading = math.exp(-step.seconds / _SPEED_MEMORY_SECONDS)
-        self._lately = (self._lately[0] * fading + 1, self._lately[1] * fading + step.seconds)
+        self._lately = (self._lately[0] * fading + step.steps, self._lately[1] * fading + step.seconds)
 
     def kill(self) -> None:
         if self.process:
@@ -121,7 +126,8 @@ class WorkerProcess:
         """Seconds of silence after which a worker that owes a message counts as hung."""
         if self.is_ready and self._recent:
             return max(HANG_SECONDS, 10 * max(step.seconds for step in self._recent))
-        return 2 * HANG_SECONDS + self._step_flops / _SLOWEST_FLOPS
+        slowest = _SLOWEST_FLOPS if self.device == "cpu" else _SLOWEST_GPU_FLOPS
+        return 2 * HANG_SECONDS + self._step_flops / slowest + (0 if self.is_ready else self._start_seconds)
 
     @property
     def is_straggling(self) -> bool:
@@ -160,6 +166,7 @@ class WorkerProcess:
             memory_bytes=memory,
             restarts=self.restarts,
             log=self.log_tail(20),
+            device=self.device,
         )
 
     def _relay(self, output: IO[bytes], deliver: Callable[["WorkerProcess", Message | None], None]) -> None:

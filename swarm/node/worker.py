@@ -10,13 +10,19 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from swarm.averaging.rule import followed
 from swarm.corpus.batches import Batches
-from swarm.engines.native import NativeEngine
+from swarm.engines.choice import make_engine
 from swarm.engines.protocol import Engine
 from swarm.errors import SwarmError
 from swarm.model.layout import Vector
@@ -29,6 +35,9 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 20.0  # leaves room for the writing itself within the 30 s that a kill may cost
 _OPTIMIZER = "optimizer."
+# A GPU's step may take a hundredth of the time that moving its weights does.
+GPU_MERGING_SHARE = 0.1  # of its time, at most, goes to the inner merges that it calls
+GPU_REPORT_SECONDS = 0.05  # of steps in one message
 
 
 @dataclass
@@ -62,6 +71,11 @@ class Worker:
         self._unanswered: str | None = None
         self._saved_at, self._step_seconds = clock(), 0.0
         self._has_unsaved_steps = False
+        self._on_gpu = job.device != "cpu"
+        self._unreported: Stepped | None = None
+        self._training_seconds = self._merging_seconds = 0.0  # since the last send began
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
         self._restore()
         tell(Ready(self._tally.steps))
 
@@ -82,41 +96,70 @@ class Worker:
             tally.loss_sum += loss
             tally.loss_steps += 1
         self._step_seconds, self._has_unsaved_steps = self._clock() - started, True
-        self._tell(Stepped(tally.steps, loss, self._step_seconds, tally.position, tally.lineage))
-        if tally.steps >= self._pace.local_steps:
+        self._training_seconds += self._step_seconds
+        steps, seconds = (self._unreported.steps, self._unreported.seconds) if self._unreported else (0, 0.0)
+        seconds += self._step_seconds
+        self._unreported = Stepped(tally.steps, loss, seconds, tally.position, tally.lineage, steps + 1)
+        if not self._on_gpu or seconds >= GPU_REPORT_SECONDS:
+            self._report()
+        can_afford = not self._on_gpu or self._merging_seconds <= GPU_MERGING_SHARE * self._training_seconds
+        if tally.steps >= self._pace.local_steps and can_afford:
             self._send()
 
     def obey(self, message: Message) -> None:
+        self._report()
         match message:
             case Pace():
                 self._pace = message
             case Send():
                 self._send()
             case Follow():
-                self._follow(reset=message.reset)
-                if message.answers == self._unanswered:
+                is_answer = message.answers == self._unanswered
+                with self._merging(counts=message.answers is not None):
+                    self._follow(reset=message.reset)
+                if is_answer:
                     self._unanswered = None
 
     def save_if_due(self) -> None:
         # Not while a send is on its way: the node could not match this checkpoint, and the old one would be gone.
         is_due = self._clock() + self._step_seconds - self._saved_at >= CHECKPOINT_SECONDS
         if is_due and self._has_unsaved_steps and self._unanswered is None:
-            self.save()
+            self.save(wait=not self._on_gpu)
 
-    def save(self) -> None:
+    def save(self, *, wait: bool = True) -> None:
+        if self._writing:
+            self._writing.result()
         self._saved_at, self._has_unsaved_steps = self._clock(), False
         arrays = {_OPTIMIZER + name: array for name, array in self._engine.read_optimizer().items()}
         arrays |= {"weights": self._engine.read(), "anchor": self._anchor}
-        save_tensors(self._folder / messages.CHECKPOINT_FILE, arrays, json.dumps(asdict(self._tally)))
+        path, note = self._folder / messages.CHECKPOINT_FILE, json.dumps(asdict(self._tally))
+        if wait:
+            save_tensors(path, arrays, note)
+        else:
+            self._writing = self._writer.submit(save_tensors, path, {n: _kept(a) for n, a in arrays.items()}, note)
+
+    def _report(self) -> None:
+        if self._unreported:
+            self._tell(self._unreported)
+            self._unreported = None
+
+    @contextmanager
+    def _merging(self, *, counts: bool = True) -> Iterator[None]:
+        started = self._clock()
+        yield
+        self._merging_seconds += (self._clock() - started) * counts
 
     def _send(self) -> None:
         if self._unanswered is not None:  # the call crossed our own send
             return
+        self._report()
         tally = self._tally
         if tally.steps:
-            weights = self._engine.read()
-            save_tensors(self._folder / messages.DELTA_FILE, {"delta": weights - self._anchor}, durable=False)
-            self._anchor = weights.copy()
+            self._training_seconds = self._merging_seconds = 0.0
+            with self._merging():
+                weights = self._engine.read()
+                save_tensors(self._folder / messages.DELTA_FILE, {"delta": weights - self._anchor}, durable=False)
+                self._anchor = _kept(weights)
             self._unanswered = tally.last_send = secrets.token_hex(8)
         self._tell(Sent(tally.last_send, tally.steps, tally.loss_sum, tally.loss_steps, tally.position, tally.lineage))
         tally.clear_unsent()
@@ -156,6 +199,11 @@ class Worker:
         )
 
 
+def _kept(array: NDArray[Any]) -> NDArray[Any]:
+    """An engine gives either a view, which the next step changes, or a copy."""
+    return array if array.flags.owndata else array.copy()
+
+
 def _listen(inbox: queue.SimpleQueue[Message]) -> None:
     # Not sys.stdin: at exit, Python aborts if a daemon thread holds that one's lock.
     for line in os.fdopen(os.dup(0), "rb"):
@@ -163,8 +211,29 @@ def _listen(inbox: queue.SimpleQueue[Message]) -> None:
     os._exit(0)  # the node is gone, and its successor may already be using this folder
 
 
-def _tell(message: Message) -> None:
-    os.write(1, messages.encode(message))
+def _take_stdout() -> Callable[[Message], None]:
+    """For messages alone: whatever a library or a compiler prints goes to the log."""
+    pipe = os.dup(1)
+    os.dup2(2, 1)
+
+    def tell(message: Message) -> None:
+        os.write(pipe, messages.encode(message))
+
+    return tell
+
+
+def _make_engine(job: Job) -> Engine:
+    return make_engine(
+        job.architecture,
+        job.optimizer,
+        job.seq_len,
+        job.rows,
+        frozen=np.memmap(job.frozen_file, np.float32, "r") if job.frozen_file else None,
+        engine=job.engine,
+        device=job.device,
+        graphs=job.graphs,
+        compiled=job.compiled,
+    )
 
 
 def _serve(worker: Worker, inbox: queue.SimpleQueue[Message]) -> None:
@@ -188,12 +257,12 @@ def main(folder: Path) -> None:
     threading.Thread(target=_listen, args=[inbox], daemon=True).start()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: inbox.put(Stop()))
+    tell = _take_stdout()
     try:
         job = Job.read(folder / messages.JOB_FILE)
-        engine = NativeEngine(job.shape, job.optimizer, job.seq_len, job.rows)
-        _serve(Worker(job, folder, engine, _tell, time.monotonic), inbox)
+        _serve(Worker(job, folder, _make_engine(job), tell, time.monotonic), inbox)
     except SwarmError as error:
-        _tell(Failed(str(error)))
+        tell(Failed(str(error)))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,9 @@ class Bench:
         shard = Shard("0" * 64, 9999, "uint16")
         np.random.default_rng(0).integers(0, 300, shard.tokens, dtype="<u2").tofile(folder / shard.filename)
         weights_file = str(folder / "weights")
-        self.job = Job(RECIPE.shape, RECIPE.optimizer, 32, 8, 0, [shard], str(folder), "x", weights_file, 1, 2, Mark())
+        self.job = Job(
+            RECIPE.architecture, RECIPE.optimizer, 32, 8, 0, [shard], str(folder), "x", weights_file, 1, 2, Mark()
+        )
         self.share(START)
         self.restart()
 

@@ -1,0 +1,146 @@
+"""Which engine runs a model, and on what. Only the torch engine's making imports torch."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from swarm import machine
+from swarm.engines import devices
+from swarm.engines.core import load_core
+from swarm.engines.devices import Gpu
+from swarm.engines.native import NativeEngine, NativePredictor
+from swarm.engines.protocol import Engine, Predictor
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture
+from swarm.model.layout import Vector
+from swarm.model.optimizer import Optimizer
+
+ENGINES = ("auto", "native", "torch")
+DEVICES = ("auto", "cpu", "cuda", "mps")
+_INSTALL = "Install it with `pip install 'swarmtrain[torch]'`"
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: Literal["native", "torch"]
+    gpus: tuple[Gpu, ...] = ()  # none: the CPU
+    remark: str = ""  # what the user should know about it: why this engine, or why a GPU stays idle
+
+    @property
+    def device(self) -> str:
+        """For whoever needs only one."""
+        return self.gpus[0].device if self.gpus else "cpu"
+
+    @property
+    def hardware(self) -> str:
+        if self.gpus:
+            return f"{' + '.join(dict.fromkeys(gpu.name for gpu in self.gpus))}, torch"
+        return f"{machine.cpu_name()}, {load_core().isa if self.engine == 'native' else 'torch'}"
+
+
+def check_request(engine: str, device: str, gpus: Sequence[int] | None = None) -> None:
+    """Refuse what no machine could do."""
+    for flag, value, known in (("--engine", engine, ENGINES), ("--device", device, DEVICES)):
+        if value not in known:
+            raise SwarmError(f"{flag} is {value!r}, but should be one of: {', '.join(known)}.")
+    if gpus is not None and device in ("cpu", "mps"):
+        raise SwarmError(f"--gpus chooses among NVIDIA GPUs, so it does not go with --device {device}. Drop one.")
+    if engine == "native" and (gpus is not None or device in ("cuda", "mps")):
+        raise SwarmError("The native engine runs only on CPUs. For a GPU, drop --engine native.")
+
+
+def choose_engine(
+    architecture: Architecture, engine: str = "auto", device: str = "auto", gpus: Sequence[int] | None = None
+) -> Choice:
+    """Left to itself: torch on every GPU, or else the C core, or else torch on the CPU."""
+    check_request(engine, device, gpus)
+    if gpus is not None or device in ("cuda", "mps"):
+        return Choice("torch", _required_gpus(device, gpus))
+    remarks = []
+    if device == "auto" and engine != "native" and (found := devices.cuda_gpus() or devices.apple_gpus()):
+        if not (obstacle := _obstacle(found[0])):
+            return Choice("torch", tuple(found))
+        remarks.append(f"The {found[0].name} stays idle. {obstacle}")
+    if engine != "torch":
+        try:
+            _require_core(architecture)
+            return Choice("native", remark=" ".join(remarks))
+        except SwarmError as error:
+            if engine == "native" or (architecture.shape and os.environ.get("SWARM_ISA")):  # which asks for the core
+                raise
+            if not devices.has_torch():
+                raise SwarmError(f"{error} The torch engine can take its place. {_INSTALL}.") from None
+            remarks.append(f"{error} The torch engine takes its place.")
+    if not devices.has_torch():
+        raise SwarmError(f"The torch engine is not installed. {_INSTALL}, or drop --engine torch.")
+    return Choice("torch", remark=" ".join(remarks))
+
+
+def make_engine(
+    architecture: Architecture,
+    optimizer: Optimizer,
+    seq_len: int,
+    rows: int,
+    *,
+    frozen: Vector | None = None,
+    engine: str = "auto",
+    device: str = "cpu",
+    graphs: bool = True,
+    compiled: bool = False,
+) -> Engine:
+    """`device` may also be one GPU, as in "cuda:1". `graphs` and `compiled` allow torch those two speed-ups."""
+    engine, device = _settle(architecture, engine, device)
+    if engine == "native":
+        assert architecture.shape
+        return NativeEngine(architecture.shape, optimizer, seq_len, rows)
+    from swarm.engines.pytorch.engine import TorchEngine
+
+    return TorchEngine(architecture, optimizer, seq_len, rows, frozen, device, graphs=graphs, compiled=compiled)
+
+
+def make_predictor(
+    architecture: Architecture, seq_len: int, *, frozen: Vector | None = None, engine: str = "auto", device: str = "cpu"
+) -> Predictor:
+    """With `device="auto"` it takes a GPU if there is one, which costs seconds before the first answer."""
+    engine, device = _settle(architecture, engine, device)
+    if engine == "native":
+        assert architecture.shape
+        return NativePredictor(architecture.shape, seq_len)
+    from swarm.engines.pytorch.predictor import TorchPredictor
+
+    return TorchPredictor(architecture, seq_len, frozen, device)
+
+
+def _settle(architecture: Architecture, engine: str, device: str) -> tuple[str, str]:
+    if device.startswith("cuda:") and engine != "native":  # already chosen
+        return "torch", device
+    choice = choose_engine(architecture, engine, device)
+    return choice.engine, choice.device
+
+
+def _require_core(architecture: Architecture) -> None:
+    if architecture.shape is None:
+        raise SwarmError(f"The C core cannot run this model: {architecture.why_not_native}.")
+    load_core()
+
+
+def _required_gpus(device: str, numbers: Sequence[int] | None) -> tuple[Gpu, ...]:
+    if device == "mps" and not (found := devices.apple_gpus()):
+        raise SwarmError("--device mps needs a Mac with Apple silicon. Use --device auto.")
+    if device != "mps" and not (found := devices.cuda_gpus()):
+        raise SwarmError("No NVIDIA GPU was found. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu.")
+    if missing := [number for number in numbers or () if number not in range(len(found))]:
+        listed = ", ".join(f"{number} ({gpu.name})" for number, gpu in enumerate(found))
+        raise SwarmError(f"--gpus names GPU {missing[0]}, but those that this process may use are: {listed}.")
+    if obstacle := _obstacle(found[0]):
+        raise SwarmError(f"The {found[0].name} cannot be used. {obstacle}")
+    return tuple(found if numbers is None else (found[number] for number in numbers))
+
+
+def _obstacle(gpu: Gpu) -> str | None:
+    if not devices.has_torch():
+        return f"It needs the torch engine. {_INSTALL}."
+    if gpu.device != "mps" and not devices.torch_has_cuda():
+        return "The installed torch was built without CUDA. Install a CUDA build: https://pytorch.org/get-started/."
+    return None

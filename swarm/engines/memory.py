@@ -1,0 +1,50 @@
+"""About how much memory an engine takes, known before it is made."""
+
+from dataclasses import dataclass
+
+from swarm.engines.native import predicting_bytes, training_bytes
+from swarm.model.architecture import Architecture
+from swarm.model.optimizer import Optimizer
+
+CPU_PASS_TOKENS = 1024  # torch's micro-batch on a CPU, where running out of memory kills instead of raising
+_PYTHON = 60_000_000
+_TORCH = 500_000_000
+_CUDA_ON_HOST, _CUDA_ON_GPU = 1_500_000_000, 600_000_000
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes. On the host, a frozen base is not counted: all processes map the same file."""
+
+    host: int
+    gpu: int = 0
+
+
+def worker_footprint(
+    architecture: Architecture, optimizer: Optimizer, seq_len: int, rows: int, *, engine: str, device: str
+) -> Footprint:
+    """Of a whole process that trains."""
+    if engine == "native":
+        assert architecture.shape
+        return Footprint(_PYTHON + training_bytes(architecture.shape, optimizer, seq_len, rows))
+    state = 16 * architecture.layout.size  # weights, gradient and two moments
+    tokens = max(seq_len, min(rows * seq_len, CPU_PASS_TOKENS)) if device == "cpu" else seq_len
+    floats_per_token = 3 * architecture.vocab_size + sum(each.inputs + each.outputs for each in architecture.linears)
+    # The last part is for the copies that bf16 arithmetic makes of the weights, or for the frozen base on a GPU.
+    return _under_torch(state + 6 * tokens * floats_per_token + 2 * architecture.base_layout.size, device)
+
+
+def predictor_footprint(architecture: Architecture, seq_len: int, *, engine: str, device: str) -> Footprint:
+    """Of a predictor, in a process that runs anyway."""
+    if engine == "native":
+        assert architecture.shape
+        return Footprint(predicting_bytes(architecture.shape, seq_len))
+    frozen = 2 * architecture.base_layout.size if architecture.lora and device != "cpu" else 0
+    tokens = max(seq_len, CPU_PASS_TOKENS) if device == "cpu" else seq_len
+    return _under_torch(4 * architecture.layout.size + frozen + 8 * tokens * architecture.vocab_size, device)
+
+
+def _under_torch(tensors: int, device: str) -> Footprint:
+    if device.startswith("cuda"):
+        return Footprint(_TORCH + _CUDA_ON_HOST, _CUDA_ON_GPU + tensors)
+    return Footprint(_TORCH + tensors)
