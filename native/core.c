@@ -9,6 +9,7 @@
 #include "kernels/rowwise.c"
 
 #include "forward.c"
+#include "lora.c"
 #include "model.c"
 #include "optimizer.c"
 #include "peak.c"

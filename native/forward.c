@@ -2,9 +2,6 @@
 #include "kernels/rowwise.h"
 #include "model.h"
 
-// Below this many tokens, reading the weights once per token is quicker than packing them.
-enum { FEWEST_TOKENS_TO_PACK = 3 };
-
 Activations activations_of(const Layer *layer, size_t first, size_t count) {
     const Activations *all = &layer->kept;
     return (Activations){rows_of(all->input, first, count),    rows_of(all->qkv, first, count),
@@ -25,28 +22,24 @@ void rotate_queries_and_keys(Model *model, Matrix qkv, size_t position, bool inv
 }
 
 void linear_forward(Model *model, const Linear *linear, Matrix out, Matrix x, Matrix addend) {
-    const Matrix weights = matrix_in(model->weights, linear);
-    if (x.rows < FEWEST_TOKENS_TO_PACK) {
-        for (size_t r = 0; r < x.rows; r++)
-            matrix_times_vector(row_of(out, r), addend.data ? row_of(addend, r) : NULL, weights, row_of(x, r));
-    } else {
-        const Product product = {model->precision, .out = out, .left = x, .right = transposed(weights),
-                                 .addend = addend, .packed = linear->packed_forward};
-        matmul(&product, model->matmul_scratch);
-    }
+    const Matrix weights = matrix_in(model->base, linear);
+    const Product product = {model->precision, .out = out, .left = x, .right = transposed(weights),
+                             .addend = addend, .packed = linear->packed_forward};
+    matmul_or_matvec(&product, model->matmul_scratch);
     lap(&model->profile, SWARM_MATMUL_FORWARD);
+    adapters_forward(model, linear, out, x);
 }
 
 static void embed(Model *model, const int32_t *tokens, size_t count) {
     for (size_t t = 0; t < count; t++)
-        memcpy(row_of(model->layers[0].kept.input, t), model->weights + (size_t)tokens[t] * model->width,
+        memcpy(row_of(model->layers[0].kept.input, t), model->base + (size_t)tokens[t] * model->width,
                model->width * sizeof(float));
     lap(&model->profile, SWARM_EMBEDDING);
 }
 
 Matrix normalize(Model *model, size_t norm, Matrix x) {
     const Matrix normed = top_rows(model->normed, x.rows);
-    rmsnorm_forward(normed, x, model->weights + norm, model->epsilon);
+    rmsnorm_forward(normed, x, model->base + norm, model->epsilon);
     lap(&model->profile, SWARM_RMSNORM);
     return normed;
 }

@@ -5,10 +5,20 @@
 #include "kernels/matmul.h"
 #include "profile.h"
 
-// A (rows, columns) weight matrix at `offset` in the flat vector.
+// LoRA's A and then B, at `offset` in the weights, for some rows of a Linear.
+typedef struct {
+    size_t offset, first_row, rows;
+    Matrix low; // (capacity, rank): the input times A and the scale, which the backward pass needs again
+} Adapter;
+
+enum { MOST_ADAPTERS = 3 }; // of one Linear: Q, K and V
+
+// A (rows, columns) weight matrix at `offset` in the base.
 typedef struct {
     size_t offset, rows, columns;
     float *packed_forward, *packed_backward; // NULL where it is packed as it is used
+    Adapter adapters[MOST_ADAPTERS];
+    size_t adapter_count;
 } Linear;
 
 // What the backward pass needs of a layer, one row per token. The rest is cheaper to compute again than to keep.
@@ -17,7 +27,7 @@ typedef struct {
 } Activations;
 
 typedef struct {
-    size_t attention_norm, mlp_norm; // offsets in the flat vector
+    size_t attention_norm, mlp_norm; // offsets in the base
     Linear qkv, out, gate_up, down;  // Q, K and V lie end to end, as do gate and up, so each is one matmul
     Activations kept;                // a predictor's layers all share one set
     Matrix cache;                    // (seq_len, keys and values), in a predictor only
@@ -25,12 +35,16 @@ typedef struct {
 
 typedef struct {
     size_t vocabulary, width, mlp_width, layer_count, heads, head_dim, query_width, key_width;
-    size_t seq_len, parameters;
+    size_t seq_len, base_parameters, parameters;
     size_t capacity; // tokens in one pass: a whole number of rows of seq_len
     float epsilon;
     const Precision *precision; // of the matmuls with weights
 
-    float *weights;
+    size_t rank; // zero without LoRA
+    float lora_scale;
+
+    float *weights; // (parameters): what is trained, which is the base itself or the adapters
+    float *base;    // (base_parameters): with LoRA it is the caller's, and is never written
     Layer *layers;
     size_t final_norm;
     Linear head; // the embeddings are at offset 0, and so is a tied head
@@ -38,6 +52,7 @@ typedef struct {
     Matrix rope;                      // (seq_len, head_dim)
     Matrix output, normed, activated; // (capacity, ...)
     Matrix scored, logits;            // a chunk of the tokens that have targets
+    Matrix d_low[MOST_ADAPTERS];      // like Adapter.low, for the Linear that the backward pass has reached
     AttentionScratch attention;
     float *matmul_scratch;
     Profile profile;
@@ -52,8 +67,8 @@ typedef struct {
 // model.c
 
 // `rows` limits the rows of one pass. Returns with the model unusable unless the arena has memory.
-SwarmStatus plan_model(Model *model, Arena *arena, const SwarmShape *shape, int64_t seq_len, int64_t rows,
-                       bool training);
+SwarmStatus plan_model(Model *model, Arena *arena, const SwarmShape *shape, const SwarmLora *lora, int64_t seq_len,
+                       int64_t rows, bool training);
 SwarmStatus check_tokens(const Model *model, const int32_t *tokens, size_t count, int32_t lowest);
 SwarmStatus check_batch(const Model *model, const int32_t *inputs, const int32_t *targets, int64_t rows,
                         int64_t length);
@@ -62,10 +77,12 @@ INLINE Matrix matrix_in(float *flat, const Linear *linear) {
     return dense(flat + linear->offset, linear->rows, linear->columns);
 }
 
-// The rows from `first` on that fit one pass.
+// The rows from `first` on that fit one pass. A lone row ends at its last target, which later tokens cannot affect.
 INLINE Batch micro_batch(const Model *model, Batch batch, size_t first) {
     const size_t skipped = first * batch.length, rows = smaller(model->capacity / batch.length, batch.rows - first);
-    return (Batch){batch.inputs + skipped, batch.targets + skipped, rows, batch.length};
+    Batch part = {batch.inputs + skipped, batch.targets + skipped, rows, batch.length};
+    while (rows == 1 && part.length > 1 && part.targets[part.length - 1] < 0) part.length--;
+    return part;
 }
 
 // forward.c
@@ -91,3 +108,10 @@ typedef struct {
 } Scored;
 
 Scored score_chunk(Model *model, Matrix normed, const int32_t *targets, size_t first, float weight);
+
+// lora.c. Each adds the adapters' share to its result, and does nothing for a Linear that has none.
+
+void adapters_forward(Model *model, const Linear *linear, Matrix out, Matrix x);
+void adapters_input_gradient(Model *model, const Linear *linear, Matrix d_x, Matrix d_out);
+// Must follow adapters_input_gradient for the same Linear.
+void adapters_weight_gradient(Model *model, const Linear *linear, float *gradients, Matrix d_out, Matrix x);

@@ -86,6 +86,10 @@ bool apply_gradients(Optimizer *optimizer, Model *model, const float *gradients,
                  .momentum = (float)settings->muon_momentum,
                  .learning_rate = (float)learning_rate},
     };
+    if (model->rank) {
+        step_adamw(&walk, model->parameters, true);
+        return true;
+    }
     step_embeddings(&walk);
     for (size_t layer = 0; layer < model->layer_count; layer++) step_layer(&walk);
     step_norm(&walk);

@@ -11,6 +11,8 @@
 typedef enum {
     SWARM_OK,
     SWARM_BAD_SHAPE,   // a size is not positive, head_dim is odd, or the heads do not form equal groups
+    SWARM_BAD_LORA,    // the rank is negative, alpha is not finite, or the optimizer is Muon
+    SWARM_BAD_FROZEN,  // the frozen weights are missing, or not this shape's
     SWARM_TOO_LARGE,   // the sizes overflow
     SWARM_BAD_MEMORY,  // the block is too small or not aligned
     SWARM_BAD_LENGTH,  // no tokens, or more than seq_len
@@ -32,10 +34,20 @@ typedef struct {
     double beta1, beta2, epsilon, muon_momentum;
 } SwarmOptimizer;
 
+// With a rank above zero, the weights are adapters on each linear layer of the blocks: A (rank, in), then B (out, rank).
+typedef struct {
+    int64_t rank;
+    double alpha;
+    // All of the model's own weights, read where they lie for as long as it is used. Counting bytes needs neither.
+    const float *frozen;
+    uint64_t frozen_count;
+} SwarmLora;
+
 typedef struct {
     SwarmShape shape;
     SwarmOptimizer optimizer;
     int64_t seq_len, rows;
+    SwarmLora lora;
 } SwarmTraining;
 
 // Flat vectors in the order of swarm.model.Layout. The caller may read and write them between calls.
@@ -51,6 +63,7 @@ typedef enum {
     SWARM_MATMUL_FORWARD,
     SWARM_MATMUL_INPUT_GRADIENT,
     SWARM_MATMUL_WEIGHT_GRADIENT,
+    SWARM_ADAPTERS,
     SWARM_ATTENTION_FORWARD,
     SWARM_ATTENTION_BACKWARD,
     SWARM_RMSNORM,
@@ -88,9 +101,9 @@ SwarmStatus swarm_trainer_step(SwarmTrainer *trainer, const int32_t *inputs, con
 // Later steps add the thread's CPU time to `seconds`, which has SWARM_PHASES entries. NULL stops that.
 void swarm_trainer_profile(SwarmTrainer *trainer, double *seconds);
 
-SwarmStatus swarm_predictor_bytes(const SwarmShape *shape, int64_t seq_len, uint64_t *bytes);
-SwarmStatus swarm_predictor_init(const SwarmShape *shape, int64_t seq_len, void *memory, uint64_t bytes,
-                                 SwarmPredictor **predictor);
+SwarmStatus swarm_predictor_bytes(const SwarmShape *shape, const SwarmLora *lora, int64_t seq_len, uint64_t *bytes);
+SwarmStatus swarm_predictor_init(const SwarmShape *shape, const SwarmLora *lora, int64_t seq_len, void *memory,
+                                 uint64_t bytes, SwarmPredictor **predictor);
 // Copies the weights and empties the KV cache.
 SwarmStatus swarm_predictor_write(SwarmPredictor *predictor, const float *weights, uint64_t parameters);
 SwarmStatus swarm_predictor_loss(SwarmPredictor *predictor, const int32_t *inputs, const int32_t *targets,

@@ -14,7 +14,9 @@ struct SwarmTrainer {
 static SwarmStatus plan_trainer(SwarmTrainer *trainer, Arena *arena, const SwarmTraining *training) {
     Model *model = &trainer->model;
     take(arena, 1, sizeof *trainer);
-    const SwarmStatus status = plan_model(model, arena, &training->shape, training->seq_len, training->rows, true);
+    if (training->lora.rank && training->optimizer.muon) return SWARM_BAD_LORA;
+    const SwarmStatus status =
+        plan_model(model, arena, &training->shape, &training->lora, training->seq_len, training->rows, true);
     if (status != SWARM_OK) return status;
     trainer->optimizer = plan_optimizer(arena, model, &training->optimizer);
     trainer->gradients = take_floats(arena, model->parameters);
@@ -56,7 +58,7 @@ SwarmState swarm_trainer_state(SwarmTrainer *trainer) {
 void swarm_trainer_profile(SwarmTrainer *trainer, double *seconds) { trainer->model.profile.seconds = seconds; }
 
 static void pack_linear(Model *model, const Linear *linear) {
-    const Matrix weights = matrix_in(model->weights, linear);
+    const Matrix weights = matrix_in(model->base, linear);
     pack_right(model->precision, linear->packed_forward, transposed(weights));
     pack_right(model->precision, linear->packed_backward, weights);
 }
@@ -73,14 +75,20 @@ static void pack_weights(Model *model) {
 }
 
 static void input_gradient(Model *model, const Linear *linear, Matrix d_x, Matrix d_out) {
-    const Product product = {model->precision, .out = d_x, .left = d_out, .right = matrix_in(model->weights, linear),
+    const Product product = {model->precision, .out = d_x, .left = d_out, .right = matrix_in(model->base, linear),
                              .packed = linear->packed_backward};
     matmul(&product, model->matmul_scratch);
     lap(&model->profile, SWARM_MATMUL_INPUT_GRADIENT);
+    adapters_input_gradient(model, linear, d_x, d_out);
 }
 
+// Must follow input_gradient for the same Linear.
 static void weight_gradient(SwarmTrainer *trainer, const Linear *linear, Matrix d_out, Matrix x) {
     Model *model = &trainer->model;
+    if (model->rank) {
+        adapters_weight_gradient(model, linear, trainer->gradients, d_out, x);
+        return;
+    }
     const Matrix gradient = matrix_in(trainer->gradients, linear);
     const Product product = {model->precision, .out = gradient, .left = transposed(d_out), .right = x,
                              .addend = gradient};
@@ -91,16 +99,16 @@ static void weight_gradient(SwarmTrainer *trainer, const Linear *linear, Matrix 
 // From d_normed into d_stream.
 static void norm_backward(SwarmTrainer *trainer, size_t norm, Matrix x) {
     Model *model = &trainer->model;
-    rmsnorm_backward(trainer->d_stream, trainer->gradients + norm, trainer->d_normed, x, model->weights + norm,
-                     model->epsilon);
+    float *d_weight = model->rank ? NULL : trainer->gradients + norm;
+    rmsnorm_backward(trainer->d_stream, d_weight, trainer->d_normed, x, model->base + norm, model->epsilon);
     lap(&model->profile, SWARM_RMSNORM);
 }
 
 // Through linear(norm(x)), into d_stream.
 static void normed_linear_backward(SwarmTrainer *trainer, size_t norm, const Linear *linear, Matrix d_out, Matrix x) {
     Model *model = &trainer->model;
-    weight_gradient(trainer, linear, d_out, normalize(model, norm, x));
     input_gradient(model, linear, top_rows(trainer->d_normed, x.rows), d_out);
+    weight_gradient(trainer, linear, d_out, normalize(model, norm, x));
     norm_backward(trainer, norm, x);
 }
 
@@ -119,8 +127,8 @@ static void self_attention_backward(SwarmTrainer *trainer, const Layer *layer, s
     Model *model = &trainer->model;
     const Activations kept = activations_of(layer, 0, tokens);
     const Matrix d_stream = top_rows(trainer->d_stream, tokens);
-    weight_gradient(trainer, &layer->out, d_stream, kept.attended);
     input_gradient(model, &layer->out, top_rows(trainer->d_attended, tokens), d_stream);
+    weight_gradient(trainer, &layer->out, d_stream, kept.attended);
     for (size_t first = 0; first < tokens; first += length) {
         const Activations row = activations_of(layer, first, length);
         const Matrix d_qkv = rows_of(trainer->d_qkv, first, length);
@@ -142,8 +150,8 @@ static double head_forward_and_backward(SwarmTrainer *trainer, Matrix normed, co
         const Scored chunk = score_chunk(model, normed, targets, first, weight);
         if (chunk.count == 0) break;
         const Matrix d_logits = top_rows(model->logits, chunk.count);
-        weight_gradient(trainer, &model->head, d_logits, top_rows(model->scored, chunk.count));
         input_gradient(model, &model->head, top_rows(trainer->d_scored, chunk.count), d_logits);
+        weight_gradient(trainer, &model->head, d_logits, top_rows(model->scored, chunk.count));
         for (size_t r = 0; first < chunk.end; first++)
             if (targets[first] >= 0)
                 copy_matrix(rows_of(trainer->d_normed, first, 1), rows_of(trainer->d_scored, r++, 1));
@@ -163,6 +171,7 @@ static double add_gradients(SwarmTrainer *trainer, Batch batch, float weight) {
         mlp_backward(trainer, &model->layers[index], tokens);
         self_attention_backward(trainer, &model->layers[index], tokens, batch.length);
     }
+    if (model->rank) return loss;
     for (size_t t = 0; t < tokens; t++)
         add_scaled(trainer->gradients + (size_t)batch.inputs[t] * model->width, row_of(trainer->d_stream, t), 1.0f,
                    model->width);
@@ -180,7 +189,7 @@ static bool set_gradients(SwarmTrainer *trainer, Batch batch, double *mean_loss)
     lap(&model->profile, SWARM_CLEAR_AND_CLIP);
     *mean_loss = 0.0;
     if (scored == 0) return false;
-    pack_weights(model);
+    if (!model->rank) pack_weights(model);
     for (size_t first = 0; first < batch.rows;) {
         const Batch part = micro_batch(model, batch, first);
         *mean_loss += add_gradients(trainer, part, 1.0f / (float)scored) / (double)scored;

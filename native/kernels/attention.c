@@ -47,11 +47,6 @@ INLINE void hide_later_keys(float *row, size_t visible, size_t strip_visible) {
     for (size_t i = round_up(visible, VLEN); i < strip_visible; i += VLEN) vstore(row + i, vzero());
 }
 
-INLINE void scale_row(float *row, float scale, size_t count) {
-    for (size_t i = 0; i < count; i += VLEN)
-        vstore_upto(row + i, vload_upto(row + i, count - i) * vsplat(scale), count - i);
-}
-
 static void attend_head(const Attention *head, Matrix log_sums, Panels keys, Panels values, Matrix scratch) {
     const size_t tokens = head->queries.rows, earlier = head->keys.rows - tokens;
     const float scale = 1.0f / sqrtf((float)head->queries.columns);

@@ -71,6 +71,8 @@ typedef struct {
 size_t packed_words(const Precision *precision, size_t depth, size_t columns);
 void pack_right(const Precision *precision, float *to, Matrix right);
 void matmul(const Product *product, float *scratch); // (MATMUL_SCRATCH_WORDS)
+// The same, and quicker for a row or two. `right` must be transposed, and `left` not.
+void matmul_or_matvec(const Product *product, float *scratch);
 
 // out = addend + m * x. `addend` may be NULL or `out` itself.
 void matrix_times_vector(float *out, const float *addend, Matrix m, const float *x);

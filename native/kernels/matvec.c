@@ -32,3 +32,14 @@ void vector_times_matrix(float *out, const float *x, Matrix m) {
                         left);
         }
 }
+
+void matmul_or_matvec(const Product *product, float *scratch) {
+    enum { FEWEST_ROWS_TO_PACK = 3 }; // below it, reading the matrix once per row is quicker than packing it
+    if (product->left.rows >= FEWEST_ROWS_TO_PACK) {
+        matmul(product, scratch);
+        return;
+    }
+    for (size_t r = 0; r < product->left.rows; r++)
+        matrix_times_vector(row_of(product->out, r), product->addend.data ? row_of(product->addend, r) : NULL,
+                            transposed(product->right), row_of(product->left, r));
+}

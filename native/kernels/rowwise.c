@@ -45,7 +45,7 @@ void rmsnorm_backward(Matrix d_x, float *d_weight, Matrix d_out, Matrix x, const
             const size_t left = width - i;
             const vec both = vload_upto(from + i, left) * vload_upto(input + i, left);
             along_input = vfma(both, vload_upto(weight + i, left), along_input);
-            vstore_upto(d_weight + i, vfma(both, vsplat(scale), vload_upto(d_weight + i, left)), left);
+            if (d_weight) vstore_upto(d_weight + i, vfma(both, vsplat(scale), vload_upto(d_weight + i, left)), left);
         }
         // The output does not change with the input's length, so that part of the gradient is taken out.
         const vec removed = vsplat(-vsum(along_input) * scale * scale / (float)width);

@@ -4,11 +4,16 @@
 
 #include "../matrix.h"
 
+INLINE void scale_row(float *row, float scale, size_t count) {
+    for (size_t i = 0; i < count; i += VLEN)
+        vstore_upto(row + i, vload_upto(row + i, count - i) * vsplat(scale), count - i);
+}
+
 void add_scaled(float *to, const float *from, float scale, size_t count);
 float dot(const float *a, const float *b, size_t count);
 
 void rmsnorm_forward(Matrix out, Matrix x, const float *weight, float epsilon);
-// Adds to d_x and d_weight.
+// Adds to d_x, and to d_weight unless that is NULL.
 void rmsnorm_backward(Matrix d_x, float *d_weight, Matrix d_out, Matrix x, const float *weight, float epsilon);
 
 // `gate_up` is (tokens, 2 * out.columns): the gate, then what it lets through.

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from swarm.engines.core import Core, load_core
 from swarm.errors import SwarmError
+from swarm.model.architecture import Lora
 from swarm.model.layout import Tokens, Vector
 from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
 
 _TOO_LARGE = "The model, seq_len or batch is far too large for any machine's memory. Choose smaller sizes."
+_BAD_LORA = "LoRA cannot train with these settings. Give it a positive rank, a finite alpha and the adamw optimizer."
 
 
 def ensure_core() -> str:
@@ -24,26 +26,38 @@ def ensure_core() -> str:
     return load_core().isa
 
 
-def training_bytes(shape: Shape, optimizer: Optimizer, seq_len: int, rows: int) -> int:
-    """All the memory that a NativeEngine with these arguments takes."""
+def training_bytes(shape: Shape, optimizer: Optimizer, seq_len: int, rows: int, lora: Lora | None = None) -> int:
+    """All the memory that a NativeEngine with these arguments takes. It makes no copy of frozen weights."""
     core = load_core()
-    return _bytes_needed(core, core.lib.swarm_trainer_bytes, _training(core, shape, optimizer, seq_len, rows))
+    return _bytes_needed(core, core.lib.swarm_trainer_bytes, _training(core, shape, optimizer, seq_len, rows, lora))
 
 
-def predicting_bytes(shape: Shape, seq_len: int) -> int:
-    """All the memory that a NativePredictor with these arguments takes."""
+def predicting_bytes(shape: Shape, seq_len: int, lora: Lora | None = None) -> int:
+    """All the memory that a NativePredictor with these arguments takes. It makes no copy of frozen weights."""
     core = load_core()
-    return _bytes_needed(core, core.lib.swarm_predictor_bytes, _shape(core, shape), seq_len)
+    return _bytes_needed(core, core.lib.swarm_predictor_bytes, _shape(core, shape), _lora(core, lora), seq_len)
 
 
 class NativeEngine:
-    """An Engine for batches whose rows are at most `seq_len` long. `rows` is their usual number, not a limit."""
+    """An Engine for batches whose rows are at most `seq_len` long. `rows` is their usual number, not a limit.
 
-    def __init__(self, shape: Shape, optimizer: Optimizer, seq_len: int, rows: int) -> None:
+    With `lora`, the weights are the adapters. `frozen` is read where it lies, so workers can share one memory map.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        optimizer: Optimizer,
+        seq_len: int,
+        rows: int,
+        lora: Lora | None = None,
+        frozen: Vector | None = None,
+    ) -> None:
         self._core = core = load_core()
         self.isa, self.precision = core.isa, core.precision
         self._limits = _Limits(shape.vocab_size, seq_len)
-        training = _training(core, shape, optimizer, seq_len, rows)
+        self._frozen = _frozen(core, lora, frozen)
+        training = _training(core, shape, optimizer, seq_len, rows, lora, self._frozen)
         self._arena = _Arena(core, _bytes_needed(core, core.lib.swarm_trainer_bytes, training))
         trainer = core.ffi.new("SwarmTrainer **")
         _check(core, core.lib.swarm_trainer_init(training, self._arena.start, self._arena.size, trainer))
@@ -111,19 +125,23 @@ class NativeEngine:
 
 
 class NativePredictor:
-    """A Predictor for rows, and for decoded text, of at most `seq_len` tokens. It computes in fp32 on every CPU."""
+    """A Predictor for rows, and for decoded text, of at most `seq_len` tokens. It computes in fp32 on every CPU.
 
-    def __init__(self, shape: Shape, seq_len: int) -> None:
+    `lora` and `frozen` are as for NativeEngine.
+    """
+
+    def __init__(self, shape: Shape, seq_len: int, lora: Lora | None = None, frozen: Vector | None = None) -> None:
         self._core = core = load_core()
         self._limits = _Limits(shape.vocab_size, seq_len)
-        sizes = _shape(core, shape), seq_len
+        self._frozen = _frozen(core, lora, frozen)
+        sizes = _shape(core, shape), _lora(core, lora, self._frozen), seq_len
         self._arena = _Arena(core, _bytes_needed(core, core.lib.swarm_predictor_bytes, *sizes))
         predictor = core.ffi.new("SwarmPredictor **")
         _check(core, core.lib.swarm_predictor_init(*sizes, self._arena.start, self._arena.size, predictor))
         self._predictor = predictor[0]
 
     def write(self, weights: Vector) -> None:
-        values = self._core.ffi.from_buffer("float[]", np.ascontiguousarray(weights, dtype=np.float32).data)
+        values = _floats(self._core, weights)
         if self._core.lib.swarm_predictor_write(self._predictor, values, weights.size) != self._core.lib.SWARM_OK:
             raise ValueError(f"This model does not have {weights.size} weights.")
 
@@ -195,6 +213,10 @@ def _check(core: Core, status: int) -> None:
             "These sizes do not make a Llama model. Make them all positive, head_dim even, "
             "and num_attention_heads a multiple of num_key_value_heads."
         )
+    if status == core.lib.SWARM_BAD_LORA:
+        raise SwarmError(_BAD_LORA)
+    if status == core.lib.SWARM_BAD_FROZEN:
+        raise ValueError("LoRA needs all of this model's frozen weights, in one vector.")
     if status == core.lib.SWARM_TOO_LARGE:
         raise SwarmError(_TOO_LARGE)
     if status != core.lib.SWARM_OK:
@@ -214,12 +236,42 @@ def _shape(core: Core, shape: Shape) -> Any:
     return core.ffi.new("SwarmShape *", dataclasses.asdict(shape))
 
 
+def _floats(core: Core, values: Vector) -> Any:
+    return core.ffi.from_buffer("float[]", np.ascontiguousarray(values, dtype=np.float32).data)
+
+
+def _frozen(core: Core, lora: Lora | None, frozen: Vector | None) -> Any:
+    """The core keeps a pointer to the result, so its owner must keep the result."""
+    if frozen is not None and lora is None:
+        raise ValueError("Frozen weights are only for LoRA.")
+    return None if frozen is None else _floats(core, frozen)
+
+
 @_sizes_in_64_bits()
-def _training(core: Core, shape: Shape, optimizer: Optimizer, seq_len: int, rows: int) -> Any:
+def _lora(core: Core, lora: Lora | None, frozen: Any = None) -> Any:
+    if lora and lora.rank < 1:  # the core would take zero for no LoRA
+        raise SwarmError(_BAD_LORA)
+    fields = {"rank": lora.rank, "alpha": lora.alpha} if lora else {}
+    if frozen is not None:
+        fields |= {"frozen": frozen, "frozen_count": len(frozen)}
+    return core.ffi.new("SwarmLora *", fields)
+
+
+@_sizes_in_64_bits()
+def _training(
+    core: Core,
+    shape: Shape,
+    optimizer: Optimizer,
+    seq_len: int,
+    rows: int,
+    lora: Lora | None = None,
+    frozen: Any = None,
+) -> Any:
     settings = dataclasses.asdict(optimizer)
     settings["muon"] = settings.pop("kind") == "muon"
     fields = {"shape": dataclasses.asdict(shape), "optimizer": settings, "seq_len": seq_len, "rows": rows}
-    return core.ffi.new("SwarmTraining *", fields)
+    adapters = _lora(core, lora, frozen)
+    return core.ffi.new("SwarmTraining *", {**fields, "lora": adapters[0]})
 
 
 @_sizes_in_64_bits()

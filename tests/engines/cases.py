@@ -1,9 +1,10 @@
 """Small models whose sizes fit no vector or tile, and batches for them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from swarm.model.architecture import Architecture, Lora
 from swarm.model.layout import Layout
 from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
@@ -21,21 +22,36 @@ class Case:
     shape: Shape
     rows: int
     length: int
+    lora: Lora | None = None
+
+    @property
+    def layout(self):
+        return Architecture.llama(self.shape, self.lora).layout
 
     def weights(self):
-        """Large enough for attention to be far from uniform, and with norms that are not all one."""
-        layout, random = Layout(self.shape), np.random.default_rng(1)
-        weights = random.standard_normal(layout.size, dtype=np.float32)
-        for tensor in layout.split(weights).values():
-            tensor[:] = 1 + 0.2 * tensor if tensor.ndim == 1 else tensor / np.sqrt(tensor.shape[1])
-        return weights
+        """What is trained. Adapters are as after some training: with B at zero, A would have no gradient."""
+        return 0.5 * _random_weights(self.layout, seed=3) if self.lora else _random_weights(self.layout, seed=1)
+
+    def frozen(self):
+        return _random_weights(Layout(self.shape), seed=1) if self.lora else None
 
     def batches(self):
         random = np.random.default_rng(2)
         size = (len(LEARNING_RATES), 2, self.rows, self.length)
         batches = random.integers(self.shape.vocab_size, size=size, dtype=np.int32)
         batches[:, 1, :, 1:][random.random(batches[:, 1, :, 1:].shape) < 0.1] = -1
+        if self.lora:  # as in a chat: a prompt that is not scored, and another that the row's end cuts off
+            batches[:, 1, :, : self.length // 3] = -1
+            batches[:, 1, :, self.length - self.length // 5 :] = -1
         return [(inputs, targets) for inputs, targets in batches]
+
+
+def _random_weights(layout, seed):
+    """Large enough for attention to be far from uniform, and with norms that are not all one."""
+    weights = np.random.default_rng(seed).standard_normal(layout.size, dtype=np.float32)
+    for tensor in layout.split(weights).values():
+        tensor[:] = 1 + 0.2 * tensor if tensor.ndim == 1 else tensor / np.sqrt(tensor.shape[1])
+    return weights
 
 
 # vocabulary, width, MLP, layers, heads, key-value heads, head_dim
@@ -48,4 +64,11 @@ CASES = {
     # The matmuls take several blocks.
     "large": Case(Shape(1031, 64, 529, 1, 4, 2, 16), rows=3, length=32),
     "two tokens": Case(Shape(11, 6, 5, 1, 1, 1, 2, tie_word_embeddings=False), rows=1, length=2),
+}
+LORA_CASES = {
+    "odd, rank 3": replace(CASES["odd"], lora=Lora(3, 5.0)),
+    "wide heads, rank 1": replace(CASES["wide heads"], lora=Lora(1, 0.5)),
+    # The rank is more than a tile, and more than the model's width.
+    "long, rank 35": replace(CASES["long"], lora=Lora(35, 16.0)),
+    "large, rank 16": replace(CASES["large"], lora=Lora(16, 32.0)),
 }

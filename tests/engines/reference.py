@@ -1,4 +1,4 @@
-"""The same model and optimizers in Transformers and torch.optim, for the core to be compared with."""
+"""The same model and optimizers in Transformers, PEFT and torch.optim, for the core to be compared with."""
 
 import dataclasses
 import functools
@@ -7,14 +7,16 @@ from unittest import mock
 
 import numpy as np
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from swarm.model.architecture import Architecture
 from swarm.model.layout import Layout
 from tests.engines.cases import LEARNING_RATES
 
 
 class Reference:
-    def __init__(self, shape, weights, *, autocast=False):
+    def __init__(self, shape, weights, *, autocast=False, lora=None, frozen=None):
         torch.set_num_threads(1)
         sizes = dataclasses.asdict(shape)
         rope = {"rope_type": "default", "rope_theta": sizes.pop("rope_theta")}
@@ -26,14 +28,19 @@ class Reference:
             eos_token_id=None,
         )
         config.hidden_size = shape.hidden_size
-        self.layout = Layout(shape)
+        self.layout = Architecture.llama(shape, lora).layout
         self.model = LlamaForCausalLM(config)
         self.autocast = autocast
-        self.parameters = dict(self.model.named_parameters())
-        tensors = self.layout.split(weights)
-        assert self.parameters.keys() == tensors.keys()
-        for name, parameter in self.parameters.items():
-            parameter.data.copy_(torch.tensor(tensors[name]))
+        if lora:
+            _load(dict(self.model.named_parameters()), Layout(shape).split(frozen))
+            get_peft_model(self.model, LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"))
+        trained = [(name, p) for name, p in self.model.named_parameters() if p.requires_grad]
+        self.parameters = {name.replace(".default.", "."): parameter for name, parameter in trained}
+        _load(self.parameters, self.layout.split(weights))
+
+    @classmethod
+    def of(cls, case, *, autocast=False):
+        return cls(case.shape, case.weights(), autocast=autocast, lora=case.lora, frozen=case.frozen())
 
     def weights(self):
         return self.layout.flatten({name: p.detach().numpy() for name, p in self.parameters.items()})
@@ -83,23 +90,29 @@ class Reference:
         return [adamw, muon]
 
 
+def _load(parameters, tensors):
+    assert parameters.keys() == tensors.keys()
+    for name, parameter in parameters.items():
+        parameter.data.copy_(torch.tensor(tensors[name]))
+
+
 @functools.cache
 def expected_gradients(case, *, autocast=False):
-    return Reference(case.shape, case.weights(), autocast=autocast).gradients(*case.batches()[0])
+    return Reference.of(case, autocast=autocast).gradients(*case.batches()[0])
 
 
 @functools.cache
 def expected_training(case, optimizer, *, autocast=False, muon_in_bf16=False):
     """Each step's loss, and how the weights changed."""
-    reference = Reference(case.shape, case.weights(), autocast=autocast)
+    reference = Reference.of(case, autocast=autocast)
     # torch.optim.Muon calls .bfloat16() once, before Newton-Schulz. Nothing else here calls it.
     with nullcontext() if muon_in_bf16 else mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
         losses = reference.train(optimizer, case.batches(), LEARNING_RATES)
     return losses, reference.weights() - case.weights()
 
 
-def errors_by_tensor(shape, actual, expected):
-    layout = Layout(shape)
+def errors_by_tensor(shape, actual, expected, lora=None):
+    layout = Architecture.llama(shape, lora).layout
     ours, theirs = layout.split(actual), layout.split(expected)
     return {name: relative_error(ours[name], theirs[name]) for name in theirs}
 

@@ -4,16 +4,24 @@ import numpy as np
 import pytest
 
 from swarm.engines.native import NativeEngine, NativePredictor
-from tests.engines.cases import CASES, LEARNING_RATES, OPTIMIZERS
+from tests.engines.cases import CASES, LEARNING_RATES, LORA_CASES, OPTIMIZERS
 from tests.engines.reference import Reference, errors_by_tensor, expected_gradients, expected_training, relative_error
 
 FP32_TOLERANCE = 1e-4
 
-every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+ALL_CASES = CASES | LORA_CASES
+TRAININGS = {
+    f"{kind}-{name}": (case, optimizer)
+    for name, case in ALL_CASES.items()
+    for kind, optimizer in OPTIMIZERS.items()
+    if kind == "adamw" or not case.lora
+}
+
+every_case = pytest.mark.parametrize("case", ALL_CASES.values(), ids=ALL_CASES)
 
 
 def new_engine(case, optimizer):
-    engine = NativeEngine(case.shape, optimizer, case.length, case.rows)
+    engine = NativeEngine(case.shape, optimizer, case.length, case.rows, case.lora, case.frozen())
     engine.write(case.weights())
     return engine
 
@@ -25,10 +33,10 @@ def train(engine, case):
 
 def tensors_beyond_tolerance(case, engine, actual, expected, with_autocast):
     """In bf16, a tensor may be twice as far off as it is under PyTorch's own autocast."""
-    errors = errors_by_tensor(case.shape, actual, expected)
+    errors = errors_by_tensor(case.shape, actual, expected, case.lora)
     if engine.precision == "fp32":
         return {name: error for name, error in errors.items() if error > FP32_TOLERANCE}
-    theirs = errors_by_tensor(case.shape, with_autocast(), expected)
+    theirs = errors_by_tensor(case.shape, with_autocast(), expected, case.lora)
     return {name: (error, theirs[name]) for name, error in errors.items() if error > 2 * theirs[name]}
 
 
@@ -48,8 +56,7 @@ def test_the_loss_and_every_gradient_match(isa, case):
     )
 
 
-@every_case
-@pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
+@pytest.mark.parametrize(("case", "optimizer"), TRAININGS.values(), ids=TRAININGS)
 def test_five_steps_change_the_weights_as_torch_optim_does(isa, case, optimizer):
     engine = new_engine(case, optimizer)
     losses, change = train(engine, case)
@@ -78,7 +85,7 @@ def test_steps_match_with_hard_clipping_with_none_and_with_the_usual_epsilon(set
 
 @every_case
 def test_a_predictor_scores_as_transformers_does_in_fp32_on_every_cpu(isa, case):
-    predictor = NativePredictor(case.shape, case.length + 3)
+    predictor = NativePredictor(case.shape, case.length + 3, case.lora, case.frozen())
     predictor.write(case.weights())
     inputs, targets = case.batches()[0]
     expected = expected_gradients(case)[0] * (targets >= 0).sum()
@@ -88,8 +95,8 @@ def test_a_predictor_scores_as_transformers_does_in_fp32_on_every_cpu(isa, case)
 @every_case
 def test_decoding_gives_transformers_logits_however_the_text_is_cut(isa, case):
     text = case.batches()[0][0][0]
-    expected = Reference(case.shape, case.weights()).logits(text[np.newaxis])[0].detach().numpy()
-    predictor = NativePredictor(case.shape, case.length)
+    expected = Reference.of(case).logits(text[np.newaxis])[0].detach().numpy()
+    predictor = NativePredictor(case.shape, case.length, case.lora, case.frozen())
     predictor.write(case.weights())
     third = case.length // 3 + 1
     one_at_a_time = [(position, position + 1) for position in range(case.length)]

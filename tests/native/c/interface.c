@@ -1,12 +1,14 @@
 // The public functions on whole models, which puts every part of the arena under the sanitizers.
 #include "check.h"
 #include "denormals.h"
+#include "kernels/rowwise.h"
+#include "kernels/update.h"
 
 enum { VOCABULARY = 53, LENGTH = 51, ROWS = 7, TOKENS = ROWS * LENGTH };
 
 static SwarmTraining odd_training(bool muon, bool tied) {
     return (SwarmTraining){{VOCABULARY, 19, 35, 2, 4, 2, 6, 1e-5, 1e4, tied},
-                           {muon, 0.1, 1.0, 0.9, 0.95, 1e-8, 0.95}, LENGTH, ROWS};
+                           {muon, 0.1, 1.0, 0.9, 0.95, 1e-8, 0.95}, LENGTH, ROWS, {0}};
 }
 
 static void *zeroed_block(uint64_t bytes) {
@@ -23,11 +25,19 @@ static SwarmTrainer *new_trainer(const SwarmTraining *training) {
     return trainer;
 }
 
-static SwarmPredictor *new_predictor(const SwarmShape *shape, SwarmState state) {
+static SwarmTraining with_lora(SwarmTraining training, int64_t rank) {
+    const Matrix frozen = randomized(nan_matrix(1, swarm_trainer_state(new_trainer(&training)).parameters), 0.7f);
+    training.lora = (SwarmLora){rank, 2.0 * (double)rank, frozen.data, frozen.columns};
+    return training;
+}
+
+static SwarmPredictor *new_predictor(const SwarmTraining *training, SwarmState state) {
+    const SwarmShape *shape = &training->shape;
+    const SwarmLora *lora = &training->lora;
     uint64_t bytes;
     SwarmPredictor *predictor;
-    EXPECT(swarm_predictor_bytes(shape, LENGTH, &bytes) == SWARM_OK);
-    EXPECT(swarm_predictor_init(shape, LENGTH, zeroed_block(bytes), bytes, &predictor) == SWARM_OK);
+    EXPECT(swarm_predictor_bytes(shape, lora, LENGTH, &bytes) == SWARM_OK);
+    EXPECT(swarm_predictor_init(shape, lora, LENGTH, zeroed_block(bytes), bytes, &predictor) == SWARM_OK);
     EXPECT(swarm_predictor_write(predictor, state.weights, state.parameters) == SWARM_OK);
     return predictor;
 }
@@ -42,9 +52,11 @@ static void counting_text(int32_t inputs[TOKENS], int32_t targets[TOKENS]) {
 static void a_model_learns_to_count_and_decodes_what_it_learnt(void) {
     int32_t inputs[TOKENS], targets[TOKENS];
     counting_text(inputs, targets);
-    for (int muon = 0; muon < 2; muon++) {
-        CASE("muon %d", muon);
-        const SwarmTraining training = odd_training(muon, !muon);
+    enum { ADAMW, MUON, LORA, KINDS };
+    for (int kind = 0; kind < KINDS; kind++) {
+        CASE("kind %d", kind);
+        const SwarmTraining plain = odd_training(kind == MUON, kind == ADAMW);
+        const SwarmTraining training = kind == LORA ? with_lora(plain, 5) : plain;
         SwarmTrainer *trainer = new_trainer(&training);
         double first, last, scored, decoded = 0.0;
         EXPECT(swarm_trainer_backward(trainer, inputs, targets, ROWS, LENGTH, &first) == SWARM_OK);
@@ -52,7 +64,7 @@ static void a_model_learns_to_count_and_decodes_what_it_learnt(void) {
             EXPECT(swarm_trainer_step(trainer, inputs, targets, step ? 2 : ROWS, LENGTH, 0.05, &last) == SWARM_OK);
         EXPECT(last < 0.7 * first);
 
-        SwarmPredictor *predictor = new_predictor(&training.shape, swarm_trainer_state(trainer));
+        SwarmPredictor *predictor = new_predictor(&training, swarm_trainer_state(trainer));
         EXPECT(swarm_predictor_loss(predictor, inputs, targets, ROWS, LENGTH, &scored) == SWARM_OK);
         EXPECT(swarm_predictor_loss(predictor, inputs, targets, 1, LENGTH, &scored) == SWARM_OK);
         float *logits = nan_floats(VOCABULARY);
@@ -66,6 +78,38 @@ static void a_model_learns_to_count_and_decodes_what_it_learnt(void) {
         }
         EXPECT(fabs(decoded / scored - 1.0) < 1e-5);
         comparisons++;
+        end_case();
+    }
+}
+
+static void adapter_gradients_match_finite_differences_and_the_base_is_left_alone(void) {
+    int32_t inputs[TOKENS], targets[TOKENS];
+    counting_text(inputs, targets);
+    for (size_t t = 0; t < TOKENS; t++)
+        if (t % LENGTH < 20 || t % LENGTH > 40) targets[t] = -1;
+    const int64_t ranks[] = {1, 7, 33};
+    for (size_t i = 0; i < COUNT(ranks); i++) {
+        CASE("rank %d", (int)ranks[i]);
+        const SwarmTraining training = with_lora(odd_training(false, i % 2), ranks[i]);
+        const Matrix frozen = dense((float *)training.lora.frozen, 1, training.lora.frozen_count);
+        const Matrix before = copy_of(frozen);
+        SwarmTrainer *trainer = new_trainer(&training);
+        const SwarmState state = swarm_trainer_state(trainer);
+        const Matrix weights = randomized(dense(state.weights, 1, state.parameters), 0.1f);
+        const int64_t rows = i == 0 ? ROWS : 1;
+        double loss, moved[2];
+        EXPECT(swarm_trainer_backward(trainer, inputs, targets, rows, LENGTH, &loss) == SWARM_OK);
+        const double slope = sqrt(sum_of_squares(state.gradients, state.parameters)), distance = 0.01;
+        for (int side = 0; side < 2; side++) {
+            const Matrix nearby = copy_of(weights);
+            add_scaled(nearby.data, state.gradients, (float)((side ? distance : -distance) / slope), nearby.columns);
+            SwarmPredictor *predictor =
+                new_predictor(&training, (SwarmState){.weights = nearby.data, .parameters = nearby.columns});
+            EXPECT(swarm_predictor_loss(predictor, inputs, targets, rows, LENGTH, &moved[side]) == SWARM_OK);
+        }
+        EXPECT(fabs((moved[1] - moved[0]) / (21.0 * (double)rows) / (2 * distance) / slope - 1.0) < 0.01);
+        EXPECT(swarm_trainer_step(trainer, inputs, targets, 1, LENGTH, 0.05, &loss) == SWARM_OK);
+        EXPECT_CLOSE(frozen, before, 0.0);
         end_case();
     }
 }
@@ -104,7 +148,13 @@ static void bad_sizes_and_memory_are_refused(void) {
     SwarmTraining training = odd_training(true, false);
     const int64_t large = 1 << 23;
     const SwarmShape huge = {large, large, large, 1 << 12, 1, 1, large, 1e-5, 1e4, false};
-    EXPECT(swarm_trainer_bytes(&(SwarmTraining){huge, training.optimizer, large, large}, &bytes) == SWARM_TOO_LARGE);
+    SwarmTraining overflowing = {huge, training.optimizer, large, large, {0}};
+    EXPECT(swarm_trainer_bytes(&overflowing, &bytes) == SWARM_TOO_LARGE);
+    overflowing.optimizer.muon = false;
+    overflowing.lora.rank = large;
+    EXPECT(swarm_trainer_bytes(&overflowing, &bytes) == SWARM_TOO_LARGE);
+    overflowing.lora.rank = -1;
+    EXPECT(swarm_trainer_bytes(&overflowing, &bytes) == SWARM_BAD_LORA);
 
     CASE("memory");
     SwarmTrainer *trainer;

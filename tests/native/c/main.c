@@ -27,6 +27,7 @@ static const struct {
     TEST(muon_matches_the_plain_iteration),
     TEST(muon_stays_accurate_on_gradients_of_low_rank),
     TEST(a_model_learns_to_count_and_decodes_what_it_learnt),
+    TEST(adapter_gradients_match_finite_differences_and_the_base_is_left_alone),
     TEST(denormals_are_flushed_in_a_step_and_not_after_it),
     TEST(bad_sizes_and_memory_are_refused),
 };

@@ -1,6 +1,6 @@
 // Trains on what stdin holds and writes the results to stdout, for a core that Python cannot load.
 //
-// In: a SwarmTraining, the weights, then any number of steps, each a learning rate, inputs and targets.
+// In: a SwarmTraining, any frozen weights, the weights, then any number of steps, each a learning rate, inputs and targets.
 // Out: the first step's loss and gradients, then the last weights.
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,6 +18,9 @@ int main(void) {
     uint64_t bytes;
     require(fread(&training, sizeof training, 1, stdin) == 1 && swarm_trainer_bytes(&training, &bytes) == SWARM_OK);
     const size_t tokens = (size_t)(training.rows * training.seq_len);
+    float *frozen = malloc(training.lora.frozen_count * sizeof *frozen + 1);
+    require(frozen && fread(frozen, sizeof *frozen, training.lora.frozen_count, stdin) == training.lora.frozen_count);
+    training.lora.frozen = frozen;
     void *memory = aligned_alloc(64, bytes);
     int32_t *batch = malloc(2 * tokens * sizeof *batch);
     require(memory && batch && swarm_trainer_init(&training, memset(memory, 0, bytes), bytes, &trainer) == SWARM_OK);
@@ -32,6 +35,7 @@ int main(void) {
         fwrite(state.gradients, sizeof(float), state.parameters, stdout);
     }
     fwrite(state.weights, sizeof(float), state.parameters, stdout);
+    free(frozen);
     free(batch);
     free(memory);
     return 0;

@@ -1,0 +1,96 @@
+"""What is particular to LoRA on the core. test_against_transformers.py compares its numbers with PEFT's."""
+
+import gc
+import math
+
+import numpy as np
+import pytest
+
+from swarm.engines.native import NativeEngine, NativePredictor, predicting_bytes, training_bytes
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture, Lora
+from swarm.model.layout import Layout
+from swarm.model.shape import Shape
+from tests.engines.cases import LORA_CASES, OPTIMIZERS
+
+CASE = LORA_CASES["odd, rank 3"]
+ADAMW = OPTIMIZERS["adamw"]
+BATCH = CASE.batches()[0]
+
+
+def new_engine(frozen):
+    engine = NativeEngine(CASE.shape, ADAMW, CASE.length, CASE.rows, CASE.lora, frozen)
+    engine.write(CASE.weights())
+    return engine
+
+
+def test_the_base_may_be_a_read_only_map_that_nothing_else_keeps(tmp_path):
+    CASE.frozen().tofile(tmp_path / "base")
+    engine = new_engine(np.memmap(tmp_path / "base", np.float32, "r"))
+    predictor = NativePredictor(CASE.shape, CASE.length, CASE.lora, np.memmap(tmp_path / "base", np.float32, "r"))
+    predictor.write(CASE.weights())
+    gc.collect()
+    loss = engine.step(*BATCH, 0.01)
+    assert loss == new_engine(CASE.frozen()).step(*BATCH, 0.01)
+    assert predictor.loss(*BATCH) / (BATCH[1] >= 0).sum() == pytest.approx(loss, rel=2**-8)
+
+
+def test_fresh_adapters_leave_the_model_as_its_base():
+    adapted = NativePredictor(CASE.shape, CASE.length, CASE.lora, CASE.frozen())
+    adapted.write(Architecture.llama(CASE.shape, CASE.lora).initial_adapters(seed=0))
+    plain = NativePredictor(CASE.shape, CASE.length)
+    plain.write(CASE.frozen())
+    assert adapted.loss(*BATCH) == plain.loss(*BATCH)
+
+
+def test_training_resumes_bit_for_bit_from_the_adapters_and_their_optimizer_state():
+    first, second = new_engine(CASE.frozen()), new_engine(CASE.frozen())
+    first.step(*BATCH, 0.01)
+    state = first.read_optimizer()
+    assert state["momentum"].size == state["variance"].size == CASE.layout.size
+    second.write_optimizer(state)
+    second.write(first.read())
+    assert first.step(*BATCH, 0.01) == second.step(*BATCH, 0.01)
+    assert np.array_equal(first.read(), second.read())
+
+
+def test_a_base_that_is_not_finite_changes_no_adapter():
+    frozen = CASE.frozen()
+    Layout(CASE.shape).split(frozen)["model.layers.0.mlp.up_proj.weight"][3, 5] = np.nan
+    engine = new_engine(frozen)
+    assert np.isnan(engine.step(*BATCH, 0.01))
+    assert np.array_equal(engine.read(), CASE.weights())
+
+
+def test_memory_holds_no_copy_of_the_base():
+    shape, lora = Shape(49_152, 576, 1536, 30, 9, 3, 64), Lora(16, 32.0)
+    base = 4 * Layout(shape).size
+    assert training_bytes(shape, ADAMW, 256, 4, lora) < 0.6 * base
+    assert predicting_bytes(shape, 256, lora) < 0.2 * base
+
+
+@pytest.mark.parametrize(
+    ("lora", "frozen"),
+    [(CASE.lora, None), (CASE.lora, CASE.frozen()[1:]), (None, CASE.frozen())],
+    ids=["missing", "short", "without LoRA"],
+)
+def test_frozen_weights_that_do_not_fit_are_refused(lora, frozen):
+    with pytest.raises(ValueError, match="rozen weights"):
+        NativeEngine(CASE.shape, ADAMW, 8, 1, lora, frozen)
+    with pytest.raises(ValueError, match="rozen weights"):
+        NativePredictor(CASE.shape, 8, lora, frozen)
+
+
+@pytest.mark.parametrize(
+    ("lora", "optimizer", "message"),
+    [
+        (Lora(0, 1.0), "adamw", "positive rank"),
+        (Lora(4, math.nan), "adamw", "finite alpha"),
+        (Lora(4, 1.0), "muon", "adamw"),
+        (Lora(2**40, 1.0), "adamw", "too large"),
+        (Lora(2**70, 1.0), "adamw", "too large"),
+    ],
+)
+def test_settings_that_cannot_train_are_refused(lora, optimizer, message):
+    with pytest.raises(SwarmError, match=message):
+        training_bytes(CASE.shape, OPTIMIZERS[optimizer], 8, 1, lora)
