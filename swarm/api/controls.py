@@ -111,7 +111,7 @@ def _call_and_wait(run: Run, history: History) -> None:
     """For as long as running nodes would need to notice, finish a step, send and merge."""
     train, record, active = run.recipe.train, history.newest, history.active.values()
     poll = poll_seconds(run.store, record.settings, max(1, len(active)))
-    step_seconds = run.layout.flops_per_token(train.seq_len) * train.batch_tokens / _SLOW_CORE_FLOPS
+    step_seconds = run.architecture.flops_per_token(train.seq_len) * train.batch_tokens / _SLOW_CORE_FLOPS
     deadline = time.monotonic() + 3 * (poll + record.merge_seconds) + 3 * step_seconds + (6 if active else 3)
     call = call_round(run, history)
     while history.last_merge <= record.round and time.monotonic() < deadline:

@@ -17,11 +17,10 @@ from swarm.corpus.batches import scoring_batch
 from swarm.corpus.prepare import Corpus, prepare_corpus
 from swarm.corpus.shards import Shard, decode_shard
 from swarm.corpus.tokenizer import END_OF_TEXT, TextCodec
-from swarm.engines.native import ensure_core
 from swarm.errors import SwarmError
 from swarm.files import explained_write
 from swarm.model.layout import Layout
-from swarm.node.capacity import count_workers
+from swarm.node.capacity import Resources, place_workers
 from swarm.node.node import MANY_PASSES
 from swarm.recipe import Recipe, flatten, gather_keys, recipe_from_keys
 from swarm.run.controls import as_keys, change_settings
@@ -56,17 +55,16 @@ def init(
     {"train.lr": 0.001}. If the run exists, whatever is given must agree with it, except for a larger budget.
     """
     keys = gather_keys(file=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=settings)
-    run = ensure_run(open_store(store), keys, workers=0)
+    run = ensure_run(open_store(store), keys, Resources(workers=0))
     return summarize(run, read_history(run))
 
 
-def ensure_run(store: Store, keys: Mapping[str, object], *, workers: int | None) -> Run:
+def ensure_run(store: Store, keys: Mapping[str, object], resources: Resources) -> Run:
     """A run that this machine has no room for with that many workers is not created."""
     run = find_run(store)
     if run is None:
         recipe = recipe_from_keys(keys)
-        ensure_core()
-        count_workers(recipe, workers)
+        place_workers(recipe.architecture, recipe, resources)
         run = _create(store, recipe)
     _reconcile(run, keys)  # also after creating: a rival may have been first
     return run
@@ -78,7 +76,7 @@ def _create(store: Store, recipe: Recipe) -> Run:
         corpus = prepare_corpus(
             recipe.data.sources,
             encoding=recipe.data.encoding,
-            vocab_size=recipe.model.vocab_size,
+            vocab_size=recipe.shape.vocab_size,
             seq_len=train.seq_len,
             seed=train.seed,
             folder=Path(scratch),
@@ -90,7 +88,7 @@ def _create(store: Store, recipe: Recipe) -> Run:
 
         codec = TextCodec(corpus.tokenizer_json)
         held_out = decode_shard(corpus.held_out, read_shard(corpus.held_out))
-        sample = scoring_batch(held_out, train.seq_len, sample_tokens(recipe))
+        sample = scoring_batch(held_out, train.seq_len, sample_tokens(recipe, 0))
         score, weights = Scorer(recipe, sample), layout.initial_weights(train.seed)
         info = RunInfo(
             run_id=secrets.token_hex(8),
@@ -99,13 +97,21 @@ def _create(store: Store, recipe: Recipe) -> Run:
             end_of_text=(END_OF_TEXT, codec.end_of_text),
             shards=corpus.shards,
             held_out=corpus.held_out,
-            sample_tokens=sample_tokens(recipe),
+            sample_tokens=sample_tokens(recipe, 0),
             sample_bytes_per_token=max(1, codec.count_bytes(sample.targets)) / score.tokens,
         )
         if not math.isfinite(loss := score(weights)):
             raise SwarmError("This model's loss is not finite before any training. Check its `model` keys.")
         run = patiently(
-            lambda: create_run(store, info, corpus.tokenizer_json, read_shard, weights, loss), _UPLOAD_PATIENCE
+            lambda: create_run(
+                store,
+                info,
+                corpus.tokenizer_json,
+                lambda path: Path(scratch, Path(path).name).read_bytes(),
+                weights,
+                loss,
+            ),
+            _UPLOAD_PATIENCE,
         )
     if run.id == info.run_id:
         _announce(run, corpus)

@@ -12,6 +12,8 @@ import numpy as np
 from swarm.model.layout import Layout, Parameter, Vector
 from swarm.model.shape import Shape
 
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+
 
 @dataclass(frozen=True)
 class Lora:
@@ -78,6 +80,19 @@ class Architecture:
     @property
     def vocab_size(self) -> int:
         return self.shape.vocab_size if self.shape else int(self.config["vocab_size"])
+
+    @property
+    def context(self) -> int | None:
+        """The longest text that the model was made for, if its config says."""
+        config = self.config
+        return next(
+            (config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int) and config[key] > 1), None
+        )
+
+    @property
+    def width(self) -> int:
+        """Of the embedding."""
+        return next((t.shape[-1] for t in self.base_layout.tensors if len(t.shape) == 2), 1)
 
     @cached_property
     def base_layout(self) -> Layout:

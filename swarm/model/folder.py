@@ -1,40 +1,112 @@
-"""A model as the folder of files that Transformers loads."""
+"""A model as the folder of files that Transformers loads, and adapters as the one that PEFT loads.
+
+Files come by name, with the config last, so that a folder which has it is whole.
+"""
 
 import json
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import safetensors.numpy
 
-from swarm.model.layout import Layout, Vector
+from swarm.model.architecture import Architecture
+from swarm.model.layout import Vector
+
+CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+FOR_TORCH = {"format": "pt"}
 
 
-def transformers_files(
-    layout: Layout, weights: Vector, *, seq_len: int, tokenizer_json: bytes, end_of_text: tuple[str, int]
-) -> dict[str, bytes]:
-    """By file name. The config comes last, so that a folder which has it is whole."""
-    token, token_id = end_of_text
-    token_ids = {"bos_token_id": token_id, "eos_token_id": token_id, "pad_token_id": None}
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        **asdict(layout.shape),
-        "hidden_act": "silu",
-        "max_position_embeddings": seq_len,
-        "dtype": "float32",
-        **token_ids,
+@dataclass(frozen=True)
+class TextSettings:
+    """What other tools need to know of a run's tokenizer."""
+
+    tokenizer_json: bytes
+    special_tokens: Mapping[str, str]  # by Transformers' keys, such as "eos_token"
+    end_of_text: int
+    stop_tokens: Sequence[int]
+    chat_template: str | None
+    context: int
+
+
+def transformers_files(architecture: Architecture, weights: Vector, text: TextSettings) -> dict[str, bytes]:
+    """`weights` are the whole model's."""
+    return {
+        WEIGHTS: safetensors.numpy.save(architecture.base_layout.split(weights), metadata=FOR_TORCH),
+        **_text_files(text),
+        CONFIG: as_json(whole_config(architecture, text)),
     }
-    tokenizer_config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is; Llama's own class would not
-        "bos_token": token,
-        "eos_token": token,
-        "pad_token": token,
-        "model_max_length": seq_len,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "clean_up_tokenization_spaces": False,
+
+
+def adapter_files(
+    architecture: Architecture, adapters: Vector, text: TextSettings, *, base: str | None, revision: str | None
+) -> dict[str, bytes]:
+    assert architecture.lora
+    tensors = {f"base_model.model.{name}": tensor for name, tensor in architecture.layout.split(adapters).items()}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": architecture.lora.rank,
+        "lora_alpha": int(alpha) if (alpha := float(architecture.lora.alpha)).is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": _target_modules(architecture),
+        "fan_in_fan_out": any(linear.transposed for linear in architecture.linears),
+        "inference_mode": True,
     }
     return {
-        "model.safetensors": safetensors.numpy.save(layout.split(weights), metadata={"format": "pt"}),
-        "tokenizer.json": tokenizer_json,
-        "tokenizer_config.json": json.dumps(tokenizer_config, indent=2).encode(),
-        "config.json": json.dumps(config, indent=2).encode(),
+        ADAPTER_WEIGHTS: safetensors.numpy.save(tensors, metadata=FOR_TORCH),
+        **_text_files(text),
+        ADAPTER_CONFIG: as_json(config),
     }
+
+
+def whole_config(architecture: Architecture, text: TextSettings) -> dict[str, object]:
+    """The config of the model as we write it: in fp32, and with a context no shorter than it was trained on."""
+    token_ids = {"bos_token_id": text.end_of_text, "eos_token_id": text.end_of_text, "pad_token_id": None}
+    config = token_ids | architecture.config | {"dtype": "float32"}
+    if "torch_dtype" in config:
+        config["torch_dtype"] = "float32"
+    if architecture.shape:
+        config["max_position_embeddings"] = max(text.context, architecture.context or 0)
+    return config
+
+
+def as_json(document: Mapping[str, object]) -> bytes:
+    return json.dumps(document, indent=2).encode()
+
+
+def generation_config(text: TextSettings) -> dict[str, object]:
+    return {"bos_token_id": text.end_of_text, "eos_token_id": list(text.stop_tokens), "pad_token_id": text.end_of_text}
+
+
+def _text_files(text: TextSettings) -> dict[str, bytes]:
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # takes tokenizer.json as it is; Llama's own class would not
+        "pad_token": text.special_tokens["eos_token"],
+        **text.special_tokens,
+        "model_max_length": text.context,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "clean_up_tokenization_spaces": False,
+        **({"chat_template": text.chat_template} if text.chat_template else {}),
+    }
+    return {
+        TOKENIZER: text.tokenizer_json,
+        TOKENIZER_CONFIG: as_json(tokenizer_config),
+        GENERATION_CONFIG: as_json(generation_config(text)),
+    }
+
+
+def _target_modules(architecture: Architecture) -> list[str]:
+    """By their last names, which all tools read, unless those would also match a module that has no adapter."""
+    modules = [linear.module for linear in architecture.linears]
+    endings = {module.rpartition(".")[2] for module in modules}
+    others = {
+        ".".join(parts[:depth])
+        for parts in (tensor.name.split(".") for tensor in architecture.base_layout.tensors)
+        for depth in range(1, len(parts))
+    } - set(modules)
+    return modules if any(module.rpartition(".")[2] in endings for module in others) else sorted(endings)

@@ -2,21 +2,35 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from swarm import home
 from swarm.errors import SwarmError
 from swarm.files import user_path
+from swarm.model.architecture import Architecture
+from swarm.model.shape import Shape
+from swarm.recipe.fields import as_word
+from swarm.recipe.fine_tuning import fine_tuning_defaults
 from swarm.recipe.presets import DEFAULT_PRESET, PRESETS
 from swarm.recipe.schema import Recipe
 
 PathLike = str | os.PathLike[str]
 
 _LARGEST_FILE = 2**20
+BUDGET_KEYS = frozenset({"train.tokens", "train.epochs"})
+_RIVAL_KEYS = {
+    BUDGET_KEYS: "The budget is given both in tokens and in epochs",
+    frozenset({"model.preset", "model.pretrained"}): "The model is given both as a preset and as a pretrained one",
+}
+_SHAPE_DEFAULTS = {f"model.{field.name}": field.default for field in fields(Shape) if field.default is not MISSING}
+_HUB_PAGE = re.compile(r"(?:https?://(?:[^/]*@)?)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:[/?#].*)?", re.I)
 _KNOWN_KEYS = [
     f"{section}.{key}"
     for section, field in Recipe.model_fields.items()
@@ -32,39 +46,51 @@ def gather_keys(
     *,
     file: PathLike | None = None,
     data: PathLike | Sequence[PathLike] | None = None,
-    model: str | None = None,
+    model: PathLike | None = None,
     tokens: int | str | None = None,
     epochs: float | None = None,
     settings: Mapping[str, object] | None = None,
 ) -> dict[str, object]:
     """Only the keys that the user gave. Options override the file, and `settings` overrides both."""
-    options = {"data.sources": data or None, "model.preset": model, "train.tokens": tokens, "train.epochs": epochs}
+    options: dict[str, object] = {"data.sources": data or None, "train.tokens": tokens, "train.epochs": epochs}
+    options["model.preset" if as_word(model) in PRESETS else "model.pretrained"] = model
     layers = [
-        _read_file(user_path(file)) if file else {},
+        _read_file(_find_file(file)) if file else {},
         _tidy({key: value for key, value in options.items() if value is not None}),
         _tidy(settings or {}),
     ]
-    budget_keys = {"train.tokens", "train.epochs"}
     keys: dict[str, object] = {}
     for layer in layers:
-        if budget_keys <= layer.keys():
-            raise SwarmError("The budget is given both in tokens and in epochs. Keep one of them.")
-        if budget_keys & layer.keys():
-            keys = {key: value for key, value in keys.items() if key not in budget_keys}
+        for rivals, clash in _RIVAL_KEYS.items():
+            if rivals <= layer.keys():
+                raise SwarmError(f"{clash}. Keep one of them.")
+            if rivals & layer.keys():
+                keys = {key: value for key, value in keys.items() if key not in rivals}
         keys |= layer
     return keys
 
 
-def recipe_from_keys(keys: Mapping[str, object], *, base: Recipe | None = None) -> Recipe:
-    """Fill in what `keys` leaves out: from `base` if there is one, else from the preset."""
-    preset = str(keys.get("model.preset", base.model.preset if base else DEFAULT_PRESET)).strip().lower()
-    if preset not in PRESETS:
-        raise SwarmError(f"There is no model preset {keys['model.preset']!r}. Choose from {', '.join(PRESETS)}.")
+def recipe_from_keys(
+    keys: Mapping[str, object], *, base: Recipe | None = None, pretrained: Architecture | None = None
+) -> Recipe:
+    """Fill in what `keys` leaves out: from `base` if there is one, else from the preset or fine-tuning's defaults.
+
+    Those depend on the `pretrained` model. Without it they are a typical model's, which is enough to check the keys.
+    """
     rest = flatten(base.model_dump()) if base else {}
-    if base is None or preset != base.model.preset:
-        rest |= PRESETS[preset]
+    without_model = {key: value for key, value in rest.items() if not key.startswith("model.")}
+    if keys.get("model.pretrained") is not None:
+        if rest.get("model.pretrained") is None:
+            rest = without_model or fine_tuning_defaults(keys, pretrained)
+    elif "model.preset" in keys or base is None:
+        preset = str(keys.get("model.preset", DEFAULT_PRESET)).strip().lower()
+        if preset not in PRESETS:
+            raise SwarmError(f"There is no model preset {keys['model.preset']!r}. Choose from {', '.join(PRESETS)}.")
+        if preset != rest.get("model.preset"):
+            rest = without_model | _SHAPE_DEFAULTS | PRESETS[preset]
+        keys = {**keys, "model.preset": preset}
     sections: dict[str, dict[str, object]] = {}
-    for key, value in {**rest, **keys, "model.preset": preset}.items():
+    for key, value in {**rest, **keys}.items():
         section, _, name = key.partition(".")
         sections.setdefault(section, {})[name] = value
     try:
@@ -95,6 +121,19 @@ def explain(error: ValidationError) -> str:
     return "; ".join(findings)
 
 
+def _find_file(name: PathLike) -> Path:
+    """The user's own file, or else the ready recipe of that name."""
+    path = user_path(name)
+    if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112 (these take any name)
+        return path
+    ready = {recipe.stem: recipe for recipe in sorted(home.bundled_folder("data").glob("*.toml"))}
+    if str(path.parent) in (".", "data"):
+        if found := ready.get(path.name.lower().removesuffix(".toml")):
+            return found
+        raise SwarmError(f"Cannot read the recipe {path}: there is no such file. The ready ones: {', '.join(ready)}.")
+    return path
+
+
 def _read_file(path: Path) -> dict[str, object]:
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -122,6 +161,10 @@ def _tidy(given: Mapping[str, object], relative_to: Path = Path()) -> dict[str, 
         if key in keys:
             raise SwarmError(f"The recipe key {key} is given twice. Keep one.")
         keys[key] = value
+    if "model.pretrained" in keys:
+        keys["model.pretrained"] = _tidy_model(keys["model.pretrained"], relative_to)
+    if isinstance(tokenizer := keys.get("data.tokenizer"), str | os.PathLike):
+        keys["data.tokenizer"] = _path_or_hub_id(os.fspath(tokenizer), relative_to)
     if "data.sources" in keys:
         sources = keys["data.sources"]
         sources = sources if isinstance(sources, list | tuple) else [sources]
@@ -131,6 +174,23 @@ def _tidy(given: Mapping[str, object], relative_to: Path = Path()) -> dict[str, 
             source if "://" in str(source) else str(relative_to / user_path(source)) for source in sources
         ]
     return keys
+
+
+def _tidy_model(given: object, relative_to: Path) -> str:
+    name = os.fspath(given).strip() if isinstance(given, str | os.PathLike) else ""
+    if not name or not name.isprintable():
+        raise SwarmError(f"The model is {given!r:.80}, but should be a preset, a Hub id, a folder or a store.")
+    return _path_or_hub_id(name, relative_to)
+
+
+def _path_or_hub_id(name: str, relative_to: Path) -> str:
+    """A Hub id looks like a relative path, and is one if that exists."""
+    if page := _HUB_PAGE.fullmatch(name):
+        return page[1]
+    path = relative_to / user_path(name)
+    if name and "://" not in name and (name.startswith((".", "~")) or os.path.exists(path)):  # noqa: PTH110
+        return str(path) if path.is_absolute() or str(path).startswith(".") else f"./{path}"
+    return name
 
 
 def _suggestion(key: str) -> str:

@@ -1,45 +1,79 @@
-"""Every recipe key, with its type, limits and default. Keys with no default here take the preset's."""
+"""Every recipe key, with its type, limits and default. Keys with no default here take the preset's, or fine-tuning's."""
 
+from dataclasses import MISSING, fields
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from swarm.model.architecture import Architecture
+from swarm.model.architecture import Architecture, Lora
+from swarm.model.config import MOST_LAYERS
 from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
 from swarm.recipe.data import DataSettings
 from swarm.recipe.fields import Count, Positive, Real, Section, Size, as_count, as_number, as_word
 from swarm.recipe.merge import MergeSettings
 
+SIZE_KEYS = frozenset(field.name for field in fields(Shape))
+
+
+def _zero_as_none(value: object) -> object:
+    return None if as_word(value) in (0, "0", "none") and not isinstance(value, bool) else value
+
 
 class ModelSettings(Section):
-    preset: str
-    hidden_size: Size
-    num_hidden_layers: Annotated[Size, Field(le=1024)]
-    num_attention_heads: Size
-    num_key_value_heads: Size
-    intermediate_size: Size
-    vocab_size: Annotated[Size, Field(ge=259)]  # every byte, and three special tokens
+    """Either a preset and its sizes, or a pretrained model."""
+
+    preset: str | None = None
+    hidden_size: Size | None = None
+    num_hidden_layers: Annotated[Size, Field(le=MOST_LAYERS)] | None = None
+    num_attention_heads: Size | None = None
+    num_key_value_heads: Size | None = None
+    intermediate_size: Size | None = None
+    vocab_size: Annotated[Size, Field(ge=259)] | None = None  # every byte, and three special tokens
     head_dim: Size | None = None
-    rms_norm_eps: Positive = Shape.rms_norm_eps
-    rope_theta: Positive = Shape.rope_theta
-    tie_word_embeddings: bool = Shape.tie_word_embeddings
+    rms_norm_eps: Positive | None = None
+    rope_theta: Positive | None = None
+    tie_word_embeddings: bool | None = None
+    pretrained: Annotated[str, Field(min_length=1)] | None = None
+    lora_rank: Annotated[Annotated[Size, Field(le=1024)] | None, BeforeValidator(_zero_as_none)] = None
+    lora_alpha: Positive | None = None
 
     @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+    def lora(self) -> Lora | None:
+        return Lora(self.lora_rank, self.lora_alpha or 2.0 * self.lora_rank) if self.lora_rank else None
+
+    @property
+    def shape(self) -> Shape:
+        if self.pretrained:
+            raise ValueError("A pretrained model's shape is in its Architecture, not in the recipe.")
+        sizes = self.model_dump(include=set(SIZE_KEYS), exclude_none=True)
+        if missing := [f.name for f in fields(Shape) if f.default is MISSING and f.name not in {*sizes, "head_dim"}]:
+            raise ValueError(f"model.{missing[0]} is missing")
+        return Shape(**{"head_dim": sizes["hidden_size"] // sizes["num_attention_heads"]} | sizes)
 
     @model_validator(mode="after")
-    def _heads_fit(self) -> Self:
-        heads = f"model.num_attention_heads ({self.num_attention_heads})"
-        if self.num_attention_heads % self.num_key_value_heads:
-            raise ValueError(f"{heads} must be a multiple of model.num_key_value_heads ({self.num_key_value_heads})")
-        # Transformers asks for this even where head_dim is given.
-        if self.hidden_size % self.num_attention_heads:
-            raise ValueError(f"model.hidden_size ({self.hidden_size}) must be a multiple of {heads}")
-        if self.head_size % 2:
-            raise ValueError(f"each head is {self.head_size} wide, but RoPE needs an even width; set model.head_dim")
+    def _is_one_model(self) -> Self:
+        if self.lora_alpha and not self.lora_rank:
+            raise ValueError("model.lora_alpha needs model.lora_rank")
+        if self.pretrained:
+            if sizes := self.model_dump(include={"preset", *SIZE_KEYS}, exclude_none=True):
+                raise ValueError(f"a pretrained model has its own sizes, so leave out model.{', model.'.join(sizes)}")
+        elif self.lora_rank:
+            raise ValueError("model.lora_rank adapts a pretrained model, so name one with --model")
+        else:
+            _check_heads(self.shape)
         return self
+
+
+def _check_heads(shape: Shape) -> None:
+    heads = f"model.num_attention_heads ({shape.num_attention_heads})"
+    if shape.num_attention_heads % shape.num_key_value_heads:
+        raise ValueError(f"{heads} must be a multiple of model.num_key_value_heads ({shape.num_key_value_heads})")
+    # Transformers asks for this even where head_dim is given.
+    if shape.hidden_size % shape.num_attention_heads:
+        raise ValueError(f"model.hidden_size ({shape.hidden_size}) must be a multiple of {heads}")
+    if shape.head_dim % 2:
+        raise ValueError(f"each head is {shape.head_dim} wide, but RoPE needs an even width; set model.head_dim")
 
 
 class TrainSettings(Section):
@@ -70,9 +104,15 @@ class Recipe(Section):
     train: TrainSettings
     merge: MergeSettings = MergeSettings()
 
+    @model_validator(mode="after")
+    def _lora_has_adamw(self) -> Self:
+        if self.model.lora_rank and self.train.optimizer != "adamw":
+            raise ValueError("LoRA trains with AdamW, so leave out train.optimizer")
+        return self
+
     @property
     def shape(self) -> Shape:
-        return Shape(**self.model.model_dump(exclude={"preset", "head_dim"}), head_dim=self.model.head_size)
+        return self.model.shape
 
     @property
     def architecture(self) -> Architecture:

@@ -1,41 +1,36 @@
 """The model card: README.md at the root of a store or an export."""
 
 import re
+from pathlib import PurePosixPath
 
 from swarm.run.history import History
 from swarm.run.records import Record
 from swarm.run.run import Run
 from swarm.units import format_count
 
+CARD = "README.md"
+MARK = "trained with swarmtrain"  # in the title, where it shows that an export may be replaced
+
 _LOSS_ROWS = 20
 _NODE_ROWS = 50
 _BAR_WIDTH = 30
-_HEADER = """---
-library_name: transformers
-pipeline_tag: text-generation
-tags:
-- swarmtrain
----
-"""
 
 
-def model_card(run: Run, record: Record, history: History) -> str:
-    shape = run.layout.shape
+def model_card(run: Run, record: Record, history: History, *, is_adapter: bool) -> str:
     rounds = history.rounds[: record.round + 1]
     shown = [*rounds[: -1 : len(rounds) // _LOSS_ROWS + 1], rounds[-1]]
     worst = max(summary.val_loss for summary in shown) or 1
     members = sorted(history.members.values(), key=lambda member: -member.steps)
     all_steps = sum(member.steps for member in members) or 1
     lines = [
-        _HEADER,
-        f"# A {format_count(run.layout.size)}-parameter Llama, trained with swarmtrain",
+        *_header(run, is_adapter),
         "",
-        f"Width {shape.hidden_size}, {shape.num_hidden_layers} layers, a vocabulary of {shape.vocab_size:,} and a "
-        f"context of {run.recipe.train.seq_len} tokens. These are the weights of round {record.round}, after "
+        f"{_introduction(run, is_adapter)} These are the weights of round {record.round}, after "
         f"{format_count(record.tokens)} of {format_count(record.settings.tokens)} tokens. Held-out loss is "
-        f"{record.val_loss:.3f} nats per token, or {run.bits_per_byte(record.val_loss):.3f} bits per byte.",
+        f"{record.val_loss:.3f} nats per token, or {run.bits_per_byte(record.val_loss):.3f} bits per byte"
+        + (", on the assistant's part of each chat." if run.info.chats else "."),
         "",
-        "Load it with Transformers' `AutoModelForCausalLM` and `AutoTokenizer`.",
+        _usage(run, is_adapter),
         "",
         "## Loss history",
         "",
@@ -53,6 +48,56 @@ def model_card(run: Run, record: Record, history: History) -> str:
         ),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _header(run: Run, is_adapter: bool) -> list[str]:
+    repo = run.info.base and run.info.base.repo
+    return [
+        "---",
+        f"library_name: {'peft' if is_adapter else 'transformers'}",
+        *([f'base_model: "{repo}"'] if repo else []),
+        "pipeline_tag: text-generation",
+        "tags:",
+        "- swarmtrain",
+        *(["- lora"] if is_adapter else []),
+        "---",
+    ]
+
+
+def _introduction(run: Run, is_adapter: bool) -> str:
+    model, base, seq_len = run.architecture, run.info.base, run.recipe.train.seq_len
+    size = format_count(model.base_layout.size)
+    if base is None:
+        shape = run.recipe.shape
+        return (
+            f"# A {size}-parameter Llama, {MARK}\n\nWidth {shape.hidden_size}, {shape.num_hidden_layers} layers, a "
+            f"vocabulary of {shape.vocab_size:,} and a context of {seq_len} tokens."
+        )
+    name = _as_text(base.repo or PurePosixPath(run.recipe.model.pretrained or "").name)
+    method = "All of them were trained"
+    if model.lora:
+        method = (
+            f"{format_count(model.layout.size)} more, in LoRA adapters of rank {model.lora.rank} and alpha "
+            f"{model.lora.alpha:g}{'' if is_adapter else ' that are merged in here'}, were trained"
+        )
+    return (
+        f"# {'A LoRA adapter for' if is_adapter else 'A fine-tune of'} {name}, {MARK}\n\n"
+        f"The base{f', at commit {base.commit},' if base.commit else ''} has {size} parameters, and its licence "
+        f"applies. {method} with a context of {seq_len} tokens."
+    )
+
+
+def _usage(run: Run, is_adapter: bool) -> str:
+    if not is_adapter:
+        loading = "Load it with Transformers' `AutoModelForCausalLM` and `AutoTokenizer`."
+    elif run.info.base and run.info.base.repo:
+        loading = "Load it with PEFT's `AutoPeftModelForCausalLM` and Transformers' `AutoTokenizer`."
+    else:
+        loading = (
+            "Load the run's `base` folder with Transformers' `AutoModelForCausalLM`, then this one with PEFT's "
+            "`PeftModel.from_pretrained` and with `AutoTokenizer`."
+        )
+    return loading + (" Write prompts with the tokenizer's `apply_chat_template`." if run.info.chats else "")
 
 
 def _bar(fraction: float) -> str:

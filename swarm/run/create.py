@@ -8,15 +8,15 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from swarm.corpus.shards import Shard
 from swarm.errors import SwarmError
 from swarm.model.layout import Vector
 from swarm.run import paths
 from swarm.run.history import History
+from swarm.run.publishing import root_files
 from swarm.run.records import Record, RunInfo, Settings
 from swarm.run.replica import Head
 from swarm.run.run import NoRun, Run, hash_of, open_run, read_document, to_json
-from swarm.run.snapshots import model_files, snapshot_files
+from swarm.run.snapshots import snapshot_files
 from swarm.stores.protocol import Store
 
 _UPLOAD_BYTES = 256 * 2**20  # few commits on the Hub, and bounded memory
@@ -50,18 +50,21 @@ def create_run(
     store: Store,
     info: RunInfo,
     tokenizer_json: bytes,
-    read_shard: Callable[[Shard], bytes],
+    read: Callable[[str], bytes],
     weights: Vector,
     loss: float,
 ) -> Run:
-    """Returns the run that the store holds afterwards, which is a rival's if that was first."""
+    """Returns the run that the store holds afterwards, which is a rival's if that was first.
+
+    `read` gives each shard, and each part of a frozen base, by its path in the store.
+    """
     store.prepare()
     files = {paths.tokenizer(info.tokenizer_sha256): tokenizer_json}
-    for shard in [info.held_out, *info.shards]:
+    for path in [*(paths.shard(shard.sha256) for shard in [info.held_out, *info.shards]), *_base_paths(info)]:
         if sum(map(len, files.values())) > _UPLOAD_BYTES:
             store.put(files)
             files = {}
-        files[paths.shard(shard.sha256)] = read_shard(shard)
+        files[path] = read(path)
     store.put(files)
 
     run = Run(store, info)
@@ -88,7 +91,12 @@ def create_run(
     if found is None:
         raise NoRun(store)
     if found.id == info.run_id:
-        store.publish(0, model_files(run, head, history))
+        store.publish(0, root_files(run, head, history))
     else:
-        store.delete(list(snapshot))  # named by a hash that covers our run id, so nobody else's
+        # The snapshot is named by a hash that covers our run id, so it is nobody else's.
+        store.delete([*snapshot, *set(_base_paths(info)) - set(_base_paths(found.info))])
     return found
+
+
+def _base_paths(info: RunInfo) -> list[str]:
+    return [paths.base_part(part.sha256) for part in (info.base and info.base.parts) or ()]

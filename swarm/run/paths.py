@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 RUN_FILE = "run.json"
-UPDATES, STEPS, SNAPSHOTS = "updates", "steps", "snapshots"
+UPDATES, STEPS, SNAPSHOTS, BASE = "updates", "steps", "snapshots", "base"
 STATE_FILE, HISTORY_FILE = "state.safetensors", "history.json"
 NODE_ID_LENGTH = 12
 
@@ -15,7 +15,9 @@ SHA256 = "[0-9a-f]{64}"
 STEP = rf"steps/([0-9]{{1,12}})-({SHA256})\.safetensors"
 _SNAPSHOT_FILE = re.compile(rf"(snapshots/([0-9]{{1,12}})-({SHA256}))/(state\.safetensors|history\.json)")
 _ARRIVAL = re.compile(r"updates/(([0-9]{1,12})-([0-9A-Za-z_-]{1,64}))\.(safetensors|json)")
-_BEFORE_RUN_FILE = re.compile(rf"data/{SHA256}\.(bin|json)|{_SNAPSHOT_FILE.pattern}|rounds/000/000000\.json")
+_BEFORE_RUN_FILE = re.compile(
+    rf"data/{SHA256}\.(bin|json)|base/{SHA256}\.safetensors|{_SNAPSHOT_FILE.pattern}|rounds/000/000000\.json"
+)
 
 
 def record(round_number: int) -> str:
@@ -28,6 +30,10 @@ def shard(sha256: str) -> str:
 
 def tokenizer(sha256: str) -> str:
     return f"data/{sha256}.json"
+
+
+def base_part(sha256: str) -> str:
+    return f"{BASE}/{sha256}.safetensors"
 
 
 def update(update_id: str) -> str:

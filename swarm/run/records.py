@@ -4,12 +4,13 @@ A key that is added later should default to None: that is not written, so older 
 """
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from swarm.corpus.shards import Shard
 from swarm.model.architecture import Architecture
+from swarm.model.config import inert, native_shape
 from swarm.recipe import MergeSettings, Recipe
 from swarm.run import paths
 
@@ -34,10 +35,35 @@ class Stored(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class BasePart(Stored):
+    """A file in base/: the next so many tensors of the frozen base."""
+
+    sha256: Sha256
+    tensors: PositiveInt
+
+
 class Base(Stored):
     """The pretrained model that a run started from."""
 
     architecture: Architecture
+    repo: Annotated[str, Field(pattern=r"^\w[\w.-]{0,95}(/\w[\w.-]{0,95})?$")] | None = None  # on the Hub
+    commit: Annotated[str, Field(pattern="^[0-9a-f]{40}$")] | None = None
+    # With LoRA:
+    weights_sha256: Sha256 | None = None  # of the flat fp32 vector
+    parts: list[BasePart] | None = None  # unless it is on the Hub
+
+    @model_validator(mode="after")
+    def _is_sound(self) -> Self:
+        config, shape = self.architecture.config, self.architecture.shape
+        if not isinstance(config, dict) or not isinstance(config.get("model_type"), str):
+            raise ValueError("its model's config has no model_type")
+        if inert(config) != config or config.get("quantization_config"):
+            raise ValueError("its model's config names code or files to load")
+        if shape and shape != native_shape(config)[0]:
+            raise ValueError("its model's shape does not match its config")
+        if self.architecture.lora and not (self.weights_sha256 and (self.parts or (self.repo and self.commit))):
+            raise ValueError("it does not say where its frozen base is")
+        return self
 
 
 class RunInfo(Stored):
@@ -53,6 +79,16 @@ class RunInfo(Stored):
     sample_tokens: PositiveInt  # how much of the held-out shard each round scores
     sample_bytes_per_token: Annotated[Amount, Field(gt=0)]
     base: Base | None = None
+    special_tokens: dict[Annotated[str, Field(pattern="^[a-z_]+_token$")], str] | None = None  # if they are not ours
+    chat_template: str | None = None
+    chats: PositiveInt | None = None  # how many of the documents are chats
+    truncated: PositiveInt | None = None  # and how many of those were longer than train.seq_len
+
+    @model_validator(mode="after")
+    def _has_its_base(self) -> Self:
+        if bool(self.recipe.model.pretrained) != bool(self.base):
+            raise ValueError("model.pretrained and base do not agree")
+        return self
 
     def budget(self, recipe: Recipe) -> int:
         """In tokens, however the recipe gives it."""

@@ -19,6 +19,8 @@ from swarm.stores.protocol import Store
 
 Document = TypeVar("Document", bound=BaseModel)
 
+_LONGEST_INHERITED_CONTEXT = 2048  # each position costs a writer memory
+
 
 class NoRun(SwarmError):
     def __init__(self, store: Store) -> None:
@@ -52,16 +54,28 @@ class Run:
         raise Damaged(self.store, paths.record(round_number), "it is missing")
 
     def read_shard(self, shard: Shard) -> bytes:
-        return self._read_data(paths.shard(shard.sha256), shard.sha256)
+        return self.read_checked(paths.shard(shard.sha256), shard.sha256)
 
     @cached_property
     def tokenizer_json(self) -> bytes:
-        return self._read_data(paths.tokenizer(self.info.tokenizer_sha256), self.info.tokenizer_sha256)
+        return self.read_checked(paths.tokenizer(self.info.tokenizer_sha256), self.info.tokenizer_sha256)
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """Those that end a text, or a turn of a chat."""
+        given = self.architecture.config.get("eos_token_id")
+        in_config = [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
+        return frozenset([self.info.end_of_text[1], *in_config])
+
+    @property
+    def context(self) -> int:
+        """How much text the model sees when it writes. A pretrained one knows more positions than a fine-tune shows."""
+        return max(self.recipe.train.seq_len, min(self.architecture.context or 0, _LONGEST_INHERITED_CONTEXT))
 
     def bits_per_byte(self, val_loss: float) -> float:
         return val_loss / math.log(2) / self.info.sample_bytes_per_token
 
-    def _read_data(self, path: str, sha256: str) -> bytes:
+    def read_checked(self, path: str, sha256: str) -> bytes:
         content = self.store.get(path)
         if content is None or hash_of(content) != sha256:
             raise Damaged(self.store, path, "it is missing" if content is None else "its checksum is wrong")

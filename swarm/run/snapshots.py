@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from swarm.errors import SwarmError
-from swarm.model.folder import transformers_files
 from swarm.run import paths
-from swarm.run.card import model_card
 from swarm.run.history import History
+from swarm.run.publishing import model_files, root_files  # noqa: F401
 from swarm.run.replica import Head, Replica, load_snapshot
 from swarm.run.run import Run, hash_of
 from swarm.run.tensors import Unusable, encode_state
@@ -20,23 +19,12 @@ def snapshot_files(run: Run, head: Head, history: History) -> dict[str, bytes]:
     return {f"{folder}/{paths.STATE_FILE}": state, f"{folder}/{paths.HISTORY_FILE}": history.to_bytes()}
 
 
-def model_files(run: Run, head: Head, history: History) -> dict[str, bytes]:
-    """A folder for `from_pretrained`, with its model card."""
-    return {"README.md": model_card(run, head.record, history).encode()} | transformers_files(
-        run.layout,
-        head.weights,
-        seq_len=run.recipe.train.seq_len,
-        tokenizer_json=run.tokenizer_json,
-        end_of_text=run.info.end_of_text,
-    )
-
-
 def save_snapshot(replica: Replica) -> None:
     """Any node may do this at any time, and again. `Store.published` tells when it has been done."""
     run, head, history = replica.run, replica.head, replica.history
     replica.confirm()
     run.store.put(snapshot_files(run, head, history))
-    run.store.publish(head.record.round, model_files(run, head, history))
+    run.store.publish(head.record.round, root_files(run, head, history))
     listing = run.store.list(paths.SNAPSHOTS) | run.store.list(paths.STEPS)
     run.store.delete(needless_files(listing, [summary.val_loss for summary in history.rounds]))
 

@@ -1,0 +1,108 @@
+"""Parameters and weights of a model that the C core cannot run. Importing this imports torch."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture, Linear
+from swarm.model.config import Config, inert, not_causal
+from swarm.model.layout import Vector
+
+
+def describe(name: str, given: Config, why_not_native: str, *, has_own_code: bool) -> Architecture:
+    kind = given["model_type"]
+    if kind not in CONFIG_MAPPING:
+        cause = "needs code from its own repo, which is never run" if has_own_code else "is unknown"
+        raise SwarmError(
+            f"The model type {kind!r:.40} of {name} {cause}. Choose a model that Transformers "
+            f"{transformers.__version__} has built in, or upgrade Transformers."
+        )
+    if CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise not_causal(name, kind)
+    with _loading(name), torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(_config(given), trust_remote_code=False)  # type: ignore[no-untyped-call]
+    config = inert(json.loads(model.config.to_json_string(use_diff=False)))
+    if "vocab_size" not in config:
+        raise not_causal(name, kind)
+    if state := sorted(model.state_dict().keys() & dict(model.named_buffers()).keys()):
+        raise SwarmError(
+            f"{name} keeps values outside its parameters ({state[0]}), and a run would lose them. Choose another model."
+        )
+    return Architecture(
+        json.dumps(config),
+        why_not_native=why_not_native,
+        other_parameters=tuple((key, tuple(tensor.shape)) for key, tensor in model.named_parameters()),
+        other_linears=tuple(_linears(model)),
+    )
+
+
+def load_tensors(name: str, folder: Path, architecture: Architecture) -> Iterator[Vector]:
+    with _loading(name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=_config(architecture.config),
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    parameters = dict(model.named_parameters())
+    expected = {tensor.name: tensor.shape for tensor in architecture.base_layout.tensors}
+    found = {key: tuple(tensor.shape) for key, tensor in parameters.items()}
+    # Transformers would start what is missing from random values.
+    if unfit := sorted({*report["missing_keys"], *(key for key, _ in expected.items() ^ found.items())}):
+        raise SwarmError(
+            f"The weights of {name} do not fit its config.json, as at {unfit[0]}. Check that they are whole."
+        )
+    if _sees_ahead(name, model):
+        raise not_causal(name, architecture.config["model_type"])
+    return (parameters[key].detach().numpy() for key in expected)
+
+
+def _config(given: Config) -> Any:
+    return CONFIG_MAPPING[given["model_type"]].from_dict(dict(given))
+
+
+def _linears(model: Any) -> Iterator[Linear]:
+    head, parameters = model.get_output_embeddings(), dict(model.named_parameters())
+    for name, module in model.named_modules():
+        if module is head or f"{name}.weight" not in parameters:
+            continue
+        if isinstance(module, torch.nn.Linear):
+            yield Linear(name, module.in_features, module.out_features)
+        elif isinstance(module, Conv1D):
+            yield Linear(name, module.nx, module.nf, transposed=True)
+
+
+def _sees_ahead(name: str, model: Any) -> bool:
+    """Transformers also gives encoders, such as BERT, a head that passes for a causal one."""
+    with _loading(name), torch.no_grad():
+        first, second = (model(input_ids=torch.tensor([[4, 5, last]])).logits[0, :2] for last in (6, 7))
+    return bool((first - second).abs().max() > 1e-4 * first.abs().max())
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Quietly, and with whatever Transformers raises turned into a message."""
+    log: Any = transformers.utils.logging
+    verbosity, had_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise SwarmError(f"Transformers cannot load {name}: {reason}. Check that its files are whole.") from error
+    finally:
+        log.set_verbosity(verbosity)
+        if had_bars:
+            log.enable_progress_bar()

@@ -1,0 +1,135 @@
+"""Reading a pretrained model. Only JSON and safetensors are opened, and a Llama needs no torch."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (it teaches numpy bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture
+from swarm.model.config import check_trainable, inert, native_shape, quantized
+from swarm.model.folder import ADAPTER_CONFIG, CONFIG, WEIGHTS, WEIGHTS_INDEX
+from swarm.model.layout import Vector
+from swarm.model.sources import ModelFiles
+
+_LARGEST_JSON = 64 * 2**20
+_FLOATS = {"F64", "F32", "F16", "BF16"}
+_EMBEDDING, _OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def read_architecture(files: ModelFiles) -> Architecture:
+    """From the config alone, so that a model which is too large is refused before its weights are fetched."""
+    if files.fetch(ADAPTER_CONFIG):
+        raise SwarmError(
+            f"{files.name} is a LoRA adapter, not a whole model. Name the store of the run that trained it, or a "
+            "folder with the adapter merged into its base."
+        )
+    found = read_json(files, CONFIG)
+    if found is None:
+        raise SwarmError(f"{files.name} has no {CONFIG} and no run. Name a folder that Transformers saved, or a store.")
+    check_trainable(files.name, found)
+    config = inert(found)
+    shape, why_not_native = native_shape(config)
+    if shape:
+        return Architecture(json.dumps(config), shape)
+    _require_transformers(files.name, why_not_native)
+    from swarm.model.any_model import describe
+
+    return describe(files.name, config, why_not_native, has_own_code="auto_map" in found)
+
+
+def read_tensors(files: ModelFiles, architecture: Architecture) -> Iterator[Vector]:
+    """In fp32, in the order of `base_layout`."""
+    paths = _weight_files(files)
+    if architecture.shape:
+        return _llama_tensors(files.name, paths, architecture)
+    _require_transformers(files.name, architecture.why_not_native)
+    from swarm.model.any_model import load_tensors
+
+    return load_tensors(files.name, paths[0].parent, architecture)
+
+
+def read_json(files: ModelFiles, filename: str) -> dict[str, Any] | None:
+    path = files.fetch(filename)
+    if path is None:
+        return None
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(_LARGEST_JSON))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SwarmError(f"Cannot read {filename} of {files.name}: {error}. Restore or correct it.") from None
+    if not isinstance(document, dict):
+        raise SwarmError(f"{filename} of {files.name} is not a JSON object. Restore or correct it.")
+    return document
+
+
+def _require_transformers(name: str, why_not_native: str) -> None:
+    if not (find_spec("torch") and find_spec("transformers")):
+        raise SwarmError(
+            f"The C core cannot run {name}: {why_not_native}. It needs the torch engine, so install that with "
+            "`pip install 'swarmtrain[torch]'`."
+        )
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    if path := files.fetch(WEIGHTS):
+        return [path]
+    index = read_json(files, WEIGHTS_INDEX)
+    if index is None:
+        raise SwarmError(
+            f"{files.name} has no {WEIGHTS}. Pickled weights (.bin, .pt) can run code, so they are never loaded. "
+            "If you trust them, load the model with Transformers, and name the folder that `save_pretrained` writes."
+        )
+    weight_map = index.get("weight_map")
+    filenames = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    if not filenames or not all(re.fullmatch(r"\w[\w.-]*\.safetensors", filename) for filename in filenames):
+        raise SwarmError(f"{WEIGHTS_INDEX} of {files.name} should list safetensors files in its own folder.")
+    paths = []
+    for filename in filenames:
+        if (path := files.fetch(filename)) is None:
+            raise SwarmError(f"{files.name} lacks {filename}, a part of its weights. Copy or download it again.")
+        paths.append(path)
+    return paths
+
+
+def _llama_tensors(name: str, paths: list[Path], architecture: Architecture) -> Iterator[Vector]:
+    with ExitStack() as stack:
+        holders: dict[str, Any] = {}
+        for path in paths:
+            try:
+                file = stack.enter_context(safe_open(path, framework="np"))
+            except (SafetensorError, OSError) as error:
+                raise SwarmError(
+                    f"{path.name} of {name} is damaged or cut short ({error}). Copy or download it again."
+                ) from None
+            holders |= dict.fromkeys(file.keys(), file)
+
+        def read(key: str, dimensions: tuple[int, ...]) -> Vector:
+            if key not in holders:
+                raise SwarmError(f"The weights of {name} lack {key}, which its {CONFIG} calls for.")
+            stored = holders[key].get_slice(key)
+            if stored.get_dtype() not in _FLOATS:
+                raise quantized(name)
+            if (found := tuple(stored.get_shape())) != dimensions:
+                raise SwarmError(f"{key} of {name} is {found}, but its {CONFIG} calls for {dimensions}.")
+            return np.asarray(holders[key].get_tensor(key), np.float32)
+
+        is_tied = architecture.shape and architecture.shape.tie_word_embeddings
+        for tensor in architecture.base_layout.tensors:
+            if tensor.name == _EMBEDDING and is_tied and _OUTPUT in holders:  # either of the two may be the one saved
+                values = read(_OUTPUT, tensor.shape)
+                if _EMBEDDING in holders and not np.array_equal(values, read(_EMBEDDING, tensor.shape)):
+                    raise SwarmError(
+                        f"The {CONFIG} of {name} ties {_OUTPUT} to the embedding, but the two differ. "
+                        "Set tie_word_embeddings to false in it."
+                    )
+                yield values
+            else:
+                yield read(tensor.name, tensor.shape)
