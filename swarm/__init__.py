@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from swarm.api.exporting import export
     from swarm.api.generation import generate
     from swarm.api.launching import launch, list_launched, stop_launched
+    from swarm.api.queue import Queue
     from swarm.api.status import status
     from swarm.api.training import join, train
     from swarm.errors import SwarmError
     from swarm.web.serve import serve
 
 __all__ = [
+    "Queue",
     "SwarmError",
     "bench",
     "configure",
@@ -51,6 +53,7 @@ _MODULES = {
     "api.exporting": ["export"],
     "api.generation": ["generate"],
     "api.launching": ["launch", "list_launched", "stop_launched"],
+    "api.queue": ["Queue"],
     "api.status": ["status"],
     "api.training": ["join", "train"],
     "web.serve": ["serve"],

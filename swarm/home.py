@@ -16,8 +16,16 @@ def cache_folder() -> Path:
 
 def work_folder() -> Path:
     """For nodes' checkpoints, which a cache cleaner must not take."""
+    return _data_folder() / "work"
+
+
+def queue_folder() -> Path:
+    return _data_folder() / "queue"
+
+
+def _data_folder() -> Path:
     home = os.environ.get("SWARM_HOME")
-    return (Path(home).expanduser().absolute() if home else platformdirs.user_data_path("swarmtrain")) / "work"
+    return Path(home).expanduser().absolute() if home else platformdirs.user_data_path("swarmtrain")
 
 
 def bundled_folder(name: str) -> Path:

@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,28 +21,65 @@ def cpu_name() -> str:
 
 
 def usable_cpus() -> int:
-    """The least of the affinity mask, the cgroup's quota and the `CPU_CORES` that Spaces set."""
-    limits: list[float] = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    with suppress(KeyError, ValueError):
-        limits.append(float(os.environ["CPU_CORES"]))
+    """The least of the affinity mask, the cgroup's quota, the `CPU_CORES` that Spaces set, and a queue job's share."""
+    limits = [len(_allowed_cpus()), *(quota for _, quota in _cpu_quotas()), *_numbers_in("CPU_CORES", "SWARM_JOB_CPUS")]
+    return max(1, math.floor(min(limits)))
+
+
+def cpu_use() -> list[tuple[float, float]]:
+    """For each pool that this process draws on, its size in CPUs and the CPU seconds that anyone has spent in it."""
+    each = psutil.cpu_times(percpu=True)
+    allowed = [each[number] for number in _allowed_cpus() if number < len(each)] or each
+    pools = [(float(len(allowed)), sum(times.user + times.nice + times.system for times in allowed))]
+    for folder, quota in _cpu_quotas():
+        if microseconds := _table(folder / "cpu.stat").get("usage_usec"):
+            pools.append((quota, int(microseconds) / 1e6))
+        elif nanoseconds := _read(folder / "cpuacct.usage"):
+            pools.append((quota, int(nanoseconds) / 1e9))
+    return pools
+
+
+def total_memory() -> int:
+    return min([int(psutil.virtual_memory().total), *(limit for _, limit in _memory_limits())])
+
+
+def available_memory() -> int:
+    """Bytes that could be taken now without swapping, or passing the cgroup's limit or a queue job's share."""
+    limits = [int(psutil.virtual_memory().available), *map(int, _numbers_in("SWARM_JOB_MEMORY"))]
+    for folder, limit in _memory_limits():
+        # Only anonymous memory counts: the file cache gives way.
+        usage = _table(folder / "memory.stat")
+        limits.append(limit - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(0, min(limits))
+
+
+def _allowed_cpus() -> Collection[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+
+
+def _numbers_in(*variables: str) -> Iterator[float]:
+    for name in variables:
+        with suppress(KeyError, ValueError):
+            yield float(os.environ[name])
+
+
+def _cpu_quotas() -> Iterator[tuple[Path, float]]:
     for folder in _cgroup_folders("cpu"):
         version_1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
         quota, _, period = (_read(folder / "cpu.max") or version_1).partition(" ")
         if quota.isdigit():
-            limits.append(int(quota) / int(period))
-    return max(1, math.floor(min(limits)))
+            yield folder, int(quota) / int(period)
 
 
-def available_memory() -> int:
-    """Bytes that could be taken now without swapping or passing the cgroup's limit."""
-    limits = [int(psutil.virtual_memory().available)]
+def _memory_limits() -> Iterator[tuple[Path, int]]:
     for folder in _cgroup_folders("memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
-            # Only anonymous memory counts: the file cache gives way.
-            usage = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
-            limits.append(int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
-    return max(0, min(limits))
+            yield folder, int(limit)
+
+
+def _table(path: Path) -> dict[str, str]:
+    return dict(line.split() for line in _read(path).splitlines())
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -46,6 +46,13 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * unit for (number, _), unit in zip(parts, units, strict=True) if unit)
 
 
+def parse_bytes(text: str) -> int:
+    """From "500M", "4 GB" or "1.5GiB". A bare number is refused: other tools read it as bytes, or as megabytes."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower()):
+        return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
+    raise ValueError("should be a size with its unit, such as 500M or 4G")
+
+
 def format_count(count: float) -> str:
     rounded = float(f"{count:.3g}")
     for suffix in "tbmk":

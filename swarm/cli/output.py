@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from pydantic_core import to_json
+from rich.cells import cell_len
 from rich.console import Console
 from rich.control import Control
 from rich.segment import ControlType
@@ -34,6 +35,20 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, num
     for row in rows:
         table.add_row(*(Text(harmless(str(cell))) for cell in row))
     out.print(table, soft_wrap=False, width=None if out.is_terminal else 200)
+
+
+def show_long_table(headings: Sequence[str], rows: Sequence[Sequence[str]], *, numeric: Sequence[str] = ()) -> None:
+    """A line a row, and no empty columns. Rich would take seconds to lay out thousands of rows."""
+    columns = []
+    for heading, *cells in zip(headings, *rows, strict=True):
+        if any(cells):
+            texts = [text if text.isprintable() else harmless(" ".join(text.split())) for text in (heading, *cells)]
+            sizes = [len(text) if text.isascii() else cell_len(text) for text in texts]
+            width, pad = max(sizes), str.rjust if heading in numeric else str.ljust
+            columns.append([pad(text, width - size + len(text)) for text, size in zip(texts, sizes, strict=True)])
+    if lines := ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]:
+        out.print(lines[0], style="bold")
+        print("\n".join(lines[1:]), flush=True)
 
 
 def harmless(text: str) -> str:

@@ -1,0 +1,147 @@
+"""Reading jobs, and every change of a job's state. Each change is one transaction."""
+
+import json
+import secrets
+import sqlite3
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, fields
+
+from swarm.errors import SwarmError
+from swarm.jobs.database import Database
+from swarm.jobs.job import Attempt, Job, Outcome, Report, Request, Stop, Terms, Trace
+from swarm.jobs.reports import read_report
+
+_CHOSEN = "id IN (SELECT value FROM json_each(?))"
+_LISTED = """id, name, state, priority, exit_code, attempts, note, launch, coalesce(held_cpus, cpus), gpus, memory,
+    added_at, started_at, ended_at, address, report"""
+WAITING_FOR = """WITH RECURSIVE later (id) AS (
+        SELECT job FROM needs WHERE needs IN (SELECT value FROM json_each(?))
+        UNION SELECT job FROM needs JOIN later ON needs.needs = later.id JOIN jobs USING (id) WHERE state = 'queued'
+    ) SELECT id FROM later JOIN jobs USING (id) WHERE state = 'queued'"""
+
+
+def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
+    query = f"SELECT {_LISTED} FROM jobs WHERE {'TRUE' if ids is None else _CHOSEN} ORDER BY id"
+    jobs = [_job(db, row) for row in db.execute(query, [] if ids is None else [json.dumps(list(ids))]).fetchall()]
+    if ids and (missing := set(ids) - {job.id for job in jobs}):
+        raise SwarmError(f"There is no job {min(missing)}. `swarm queue list` shows the jobs and their ids.")
+    return jobs
+
+
+def _job(db: Database, row: sqlite3.Row) -> Job:
+    launch = json.loads(row[7])
+    report = (row[2] == "running" and read_report(db.report_file(row[0]))) or (json.loads(row[15]) if row[15] else {})
+    values = (*row[:7], launch["command"], launch["folder"], launch["commit"], launch["after"], *row[8:15], report)
+    return Job(*values)
+
+
+def ids_where(db: Database, condition: str) -> set[int]:
+    return {row[0] for row in db.execute(f"SELECT id FROM jobs WHERE {condition}")}
+
+
+def add(db: Database, request: Request) -> int:
+    launch = {"command": request.command, "folder": request.folder, "commit": request.commit, "after": request.after}
+    values = asdict(request.terms) | {
+        "name": request.name,
+        "launch": json.dumps(launch),
+        "environment": json.dumps(request.environment),
+        "added_at": time.time(),
+    }
+    with db.transaction():
+        earlier = list_jobs(db, request.after)
+        insert = f"INSERT INTO jobs ({', '.join(values)}) VALUES ({', '.join('?' * len(values))})"
+        job = db.execute(insert, list(values.values())).lastrowid or 0
+        for need in earlier:
+            db.execute("INSERT INTO needs VALUES (?, ?)", [job, need.id])
+            if need.state in ("failed", "cancelled"):
+                _skip_what_needs(db, need.id)
+    return job
+
+
+def cancel(db: Database, ids: Collection[int]) -> None:
+    """A running job becomes cancelled only when its processes are gone."""
+    with db.transaction():
+        for job in reversed(list_jobs(db, ids)):  # so that none of them counts as skipped
+            if job.state == "queued":
+                _update(db, job.id, state="cancelled", note=None, is_stuck=False, ended_at=time.time())
+                _skip_what_needs(db, job.id)
+            elif job.state == "running":
+                _update(db, job.id, stop="cancel", note="being cancelled")
+
+
+def preempt(db: Database, job: int, why: str) -> None:
+    query = "UPDATE jobs SET stop = 'preempt', note = ? WHERE id = ? AND state = 'running' AND stop IS NULL"
+    db.execute(query, [why, job])
+
+
+def claim(db: Database, job: int, cpus: int, gpus: Sequence[int]) -> None:
+    """The caller holds the job's lock, and keeps it held until a keeper has it."""
+    db.execute(
+        """UPDATE jobs SET state = 'running', attempts = attempts + 1, note = NULL, is_stuck = 0, exit_code = NULL,
+        started_at = ?, held_cpus = ?, held_gpus = ?, trace = ? WHERE id = ?""",
+        [time.time(), cpus, json.dumps(list(gpus)), json.dumps(asdict(Trace(secrets.token_hex(16)))), job],
+    )
+
+
+def read_attempt(db: Database, job: int) -> Attempt:
+    row = db.execute("SELECT * FROM jobs WHERE id = ?", [job]).fetchone()
+    terms = Terms(**{field.name: row[field.name] for field in fields(Terms)})
+    request = Request(row["name"], terms=terms, environment=json.loads(row["environment"]), **json.loads(row["launch"]))
+    trace = Trace(**json.loads(row["trace"]))
+    return Attempt(request, row["attempts"], row["held_cpus"], json.loads(row["held_gpus"]), trace)
+
+
+def read_stop(db: Database, job: int) -> tuple[Stop | None, str | None]:
+    """Whether the job has been asked to stop, and why."""
+    stop, note = db.execute("SELECT stop, note FROM jobs WHERE id = ?", [job]).fetchone()
+    return stop, note
+
+
+def note_trace(db: Database, job: int, trace: Trace) -> None:
+    _update(db, job, trace=json.dumps(asdict(trace)))
+
+
+def note_address(db: Database, job: int, address: str) -> None:
+    _update(db, job, address=address)
+
+
+def finish(db: Database, job: int, outcome: Outcome, report: Report | None = None) -> None:
+    """End an attempt. Only a failure uses up a retry."""
+    with db.transaction():
+        row = db.execute("SELECT * FROM jobs WHERE id = ?", [job]).fetchone()
+        if row["state"] != "running":
+            return
+        failures, note = row["failures"] + (outcome.kind == "failed"), outcome.note
+        if outcome.kind == "done":
+            state = "done"
+        elif row["stop"] == "cancel":
+            state, note = "cancelled", None
+        else:
+            state = "failed" if failures > row["retries"] else "queued"
+        was_started = outcome.kind != "interrupted" or json.loads(row["trace"])["session"] is not None
+        _update(
+            db,
+            job,
+            state=state,
+            note=note,
+            failures=failures,
+            attempts=row["attempts"] - (not was_started),
+            exit_code=None if outcome.kind == "interrupted" and state == "queued" else outcome.exit_code,
+            report=json.dumps(report) if report else row["report"],
+            ended_at=None if state == "queued" else time.time(),
+            **dict.fromkeys(["held_cpus", "held_gpus", "trace", "stop", "address"]),
+        )
+        if state in ("failed", "cancelled"):
+            _skip_what_needs(db, job)
+
+
+def _skip_what_needs(db: Database, job: int) -> None:
+    name, state = db.execute("SELECT name, state FROM jobs WHERE id = ?", [job]).fetchone()
+    note = f"skipped: job {job} ({name}) {'failed' if state == 'failed' else 'was cancelled'}"
+    for (later,) in db.execute(WAITING_FOR, [json.dumps([job])]).fetchall():
+        _update(db, later, state="cancelled", note=note, is_skipped=True, is_stuck=False, ended_at=time.time())
+
+
+def _update(db: Database, job: int, **values: object) -> None:
+    db.execute(f"UPDATE jobs SET {', '.join(f'{name} = ?' for name in values)} WHERE id = ?", [*values.values(), job])
