@@ -93,9 +93,10 @@ def make_engine(
     engine, device = _settle(architecture, engine, device)
     if engine == "native":
         assert architecture.shape
-        return NativeEngine(architecture.shape, optimizer, seq_len, rows)
+        return NativeEngine(architecture.shape, optimizer, seq_len, rows, architecture.lora, frozen)
     from swarm.engines.pytorch.engine import TorchEngine
 
+    graphs = graphs and device.startswith("cuda")
     return TorchEngine(architecture, optimizer, seq_len, rows, frozen, device, graphs=graphs, compiled=compiled)
 
 
@@ -106,7 +107,7 @@ def make_predictor(
     engine, device = _settle(architecture, engine, device)
     if engine == "native":
         assert architecture.shape
-        return NativePredictor(architecture.shape, seq_len)
+        return NativePredictor(architecture.shape, seq_len, architecture.lora, frozen)
     from swarm.engines.pytorch.predictor import TorchPredictor
 
     return TorchPredictor(architecture, seq_len, frozen, device)

@@ -30,6 +30,8 @@ def cuda_gpus() -> list[Gpu]:
         pynvml.nvmlInit()
     except pynvml.NVMLError:  # no driver
         return []
+    if "CUDA_VISIBLE_DEVICES" not in os.environ:  # or CUDA would number them fastest first, unlike NVML and nvidia-smi
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     gpus: list[Gpu] = []
     with suppress(pynvml.NVMLError, ValueError):  # CUDA too stops at the first entry that names no GPU
         visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(pynvml.nvmlDeviceGetCount()))))

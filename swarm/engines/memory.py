@@ -26,7 +26,7 @@ def worker_footprint(
     """Of a whole process that trains."""
     if engine == "native":
         assert architecture.shape
-        return Footprint(_PYTHON + training_bytes(architecture.shape, optimizer, seq_len, rows))
+        return Footprint(_PYTHON + training_bytes(architecture.shape, optimizer, seq_len, rows, architecture.lora))
     state = 16 * architecture.layout.size  # weights, gradient and two moments
     tokens = max(seq_len, min(rows * seq_len, CPU_PASS_TOKENS)) if device == "cpu" else seq_len
     floats_per_token = 3 * architecture.vocab_size + sum(each.inputs + each.outputs for each in architecture.linears)
@@ -38,7 +38,7 @@ def predictor_footprint(architecture: Architecture, seq_len: int, *, engine: str
     """Of a predictor, in a process that runs anyway."""
     if engine == "native":
         assert architecture.shape
-        return Footprint(predicting_bytes(architecture.shape, seq_len))
+        return Footprint(predicting_bytes(architecture.shape, seq_len, architecture.lora))
     frozen = 2 * architecture.base_layout.size if architecture.lora and device != "cpu" else 0
     tokens = max(seq_len, CPU_PASS_TOKENS) if device == "cpu" else seq_len
     return _under_torch(4 * architecture.layout.size + frozen + 8 * tokens * architecture.vocab_size, device)

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from swarm import home, machine
@@ -44,7 +44,7 @@ MANY_PASSES = 30  # over the same text, beyond which a model mostly memorises it
 
 @dataclass(frozen=True)
 class NodeOptions:
-    resources: Resources = Resources()
+    resources: Resources = field(default_factory=Resources)
     name: str | None = None
     seconds: float | None = None
     rounds: int | None = None
@@ -74,7 +74,7 @@ class Node:
         self.replica = Replica(run)
         if self.replica.head.record.state in ("running", "paused"):
             run.store.prepare()  # a token that cannot write should say so now, not after a round's training
-        score = Scorer.for_run(run)
+        score = Scorer.for_run(run, engine=choice.engine, device=choice.device)
         self._workdir = workdir = Workdir(options.workdir or home.work_folder(), run.id)
         try:
             write = functools.partial(save_tensors, workdir.checkpoint)

@@ -1,0 +1,82 @@
+"""Training any causal language model with PyTorch."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from swarm.engines.pytorch.hardware import has_bf16, loading_onto, open_device
+from swarm.engines.pytorch.network import Network, checked_batch
+from swarm.engines.pytorch.optimizer import FlatOptimizer
+from swarm.engines.pytorch.passes import Passes
+from swarm.model.architecture import Architecture
+from swarm.model.layout import Tokens, Vector
+from swarm.model.optimizer import Optimizer
+
+log = logging.getLogger(__name__)
+
+
+class TorchEngine:
+    """An Engine with fp32 weights. It computes in bf16 where the device has that, unless `bf16` says otherwise."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        optimizer: Optimizer,
+        seq_len: int,
+        rows: int,
+        frozen: Vector | None = None,
+        device: str = "cpu",
+        *,
+        graphs: bool = False,
+        compiled: bool = False,
+        bf16: bool | None = None,
+    ) -> None:
+        where = open_device(device)
+        bf16 = has_bf16(where) if bf16 is None else bf16
+        self.precision = "bf16" if bf16 else "fp32"
+        self._limits, self._max_norm = (architecture.vocab_size, seq_len), optimizer.max_grad_norm
+        with loading_onto(where):
+            self._optimizer = state = FlatOptimizer(architecture, optimizer, where, bf16=bf16)
+            network = Network(architecture, state.weights.tensors, frozen, where, bf16=bf16)
+        for name, parameter in network.parameters.items():
+            parameter.grad = state.gradient.tensors[name]
+        self.passes = passes = Passes(network, state.gradient.values, seq_len, rows, graphs=graphs, compiled=compiled)
+        if device != "cpu" or graphs or compiled:  # now, or the first step would take long enough to look hung
+            passes.run(np.zeros((2, passes.micro_batch.rows, seq_len), np.int64))
+        log.info("Training on %s in %s.", device, self.describe())
+
+    def describe(self) -> str:
+        means = [self.precision, *["compiled"] * self.passes.compiled, *["CUDA graph"] * self.passes.graphs]
+        return f"{', '.join(means)}, {self.passes.micro_batch.rows} rows at a time"
+
+    def read(self) -> Vector:
+        return self._optimizer.weights.read()
+
+    def write(self, weights: Vector) -> None:
+        self._optimizer.weights.write(weights)
+
+    def step(self, inputs: Tokens, targets: Tokens, learning_rate: float) -> float:
+        """The loss is NaN if the gradient was not finite, and 0 if no target is scored. Neither changes anything."""
+        if not math.isfinite(learning_rate):
+            raise ValueError(f"The learning rate must be finite, not {learning_rate}.")
+        batch = checked_batch(inputs, targets, *self._limits)
+        if not (scored := int((targets >= 0).sum())):
+            return 0.0
+        # The step's only wait for its results. The update then runs on a GPU while the caller gets the next batch.
+        loss, norm = torch.stack([self.passes.run(batch), self._optimizer.gradient_norm()]).tolist()
+        if not math.isfinite(norm):
+            return math.nan
+        clip = min(1.0, self._max_norm / (norm / scored + 1e-6)) if self._max_norm > 0 else 1.0
+        self._optimizer.update(learning_rate, clip / scored)
+        return float(loss / scored)
+
+    def read_optimizer(self) -> dict[str, NDArray[Any]]:
+        return self._optimizer.read_state()
+
+    def write_optimizer(self, state: Mapping[str, NDArray[Any]] | None) -> None:
+        self._optimizer.write_state(state)

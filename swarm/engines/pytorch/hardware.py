@@ -1,0 +1,88 @@
+"""What differs between CUDA, MPS and the CPU, and what to do when one of them runs out of memory."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from swarm.engines.memory import CPU_PASS_TOKENS
+from swarm.errors import SwarmError
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+def open_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cuda":
+        if not torch.cuda.is_available() or device.index >= torch.cuda.device_count():
+            raise SwarmError(
+                f"torch {torch.__version__} cannot use the GPU {name}. Install a build that suits the driver that "
+                "`nvidia-smi` shows, or use --device cpu."
+            )
+        torch.cuda.set_device(device)
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise SwarmError(f"torch {torch.__version__} cannot use this Mac's GPU. Update macOS, or use --device cpu.")
+    return device
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware: emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has a class for it. The words are those of MPS, of cuBLAS and of the CPU."""
+    words = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED", "can't allocate memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(each in str(error) for each in words)
+
+
+@contextmanager
+def loading_onto(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise _too_large(device, "The model") from error
+        raise
+
+
+def _too_large(device: torch.device, what: str) -> SwarmError:
+    return SwarmError(
+        f"{what} does not fit in the memory of {device}. Close other programs that use it, or start a run with a "
+        "shorter train.seq_len, a smaller model or LoRA (model.lora_rank)."
+    )
+
+
+class MicroBatch:
+    """How many rows go through the model at once. It only ever shrinks."""
+
+    def __init__(self, device: torch.device, rows: int, seq_len: int) -> None:
+        self._device, self._whole = device, rows
+        self.rows = self._even(max(1, CPU_PASS_TOKENS // seq_len)) if device.type == "cpu" else rows
+
+    def fit(self, work: Callable[[int], Result]) -> Result:
+        """`work(rows)`, with fewer rows each time that it runs out of memory. It must start afresh when called."""
+        while True:
+            try:
+                return work(self.rows)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Out here, the traceback no longer holds on to the failed attempt's tensors.
+            if self.rows == 1:
+                raise _too_large(self._device, "Even one row of a batch")
+            self.rows = self._even((self.rows + 1) // 2)
+            log.info("Out of memory on %s. Going on with %d rows at a time.", self._device, self.rows)
+
+    def _even(self, most: int) -> int:
+        """The fewest rows that need no more passes than `most` would, so that the last pass is nearly full."""
+        passes = -(-self._whole // most)
+        return -(-self._whole // passes)

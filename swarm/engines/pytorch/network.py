@@ -1,0 +1,142 @@
+"""Transformers' model, computing with tensors that we own, and with our adapters."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture
+from swarm.model.layout import Tokens, Vector
+
+_BUILDING = threading.Lock()  # no_init_weights patches torch for the whole process
+
+
+class Network:
+    """`trainable` has a tensor for each name in the architecture's layout. They are used in place, never copied."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        trainable: Mapping[str, Tensor],
+        frozen: Vector | None,
+        device: torch.device,
+        *,
+        bf16: bool,
+    ) -> None:
+        self.device, self._bf16 = device, bf16
+        self._model = model = _hollow_model(architecture)
+        if architecture.lora:
+            base = _frozen_tensors(architecture, frozen, device, bf16=bf16)
+            self.parameters = {name: torch.nn.Parameter(tensor) for name, tensor in trainable.items()}
+            for linear in architecture.linears:
+                down, up = (self.parameters[f"{linear.module}.lora_{part}.weight"] for part in "AB")
+                model.get_submodule(linear.module).register_forward_hook(_adapter(down, up, architecture.lora.scale))
+        else:
+            base, self.parameters = dict(trainable), dict(model.named_parameters())
+        for name, parameter in model.named_parameters():
+            parameter.data = base[name]
+            parameter.requires_grad_(not architecture.lora)
+        model.to(device).eval()  # the buffers; and no dropout
+        self._last_only = (
+            {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        )
+        # Without a cache, Transformers looks for packed rows: that waits for the GPU, or in a CUDA graph rules out
+        # flash attention. A recurrent model's cache is changed in place, which autograd does not allow.
+        self._uses_cache = device.type == "cuda" and not model._is_stateful
+
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Summed over the targets that are not -1."""
+        with self._precision():
+            logits = self._model(input_ids=inputs, use_cache=self._uses_cache).logits
+        return functional.cross_entropy(
+            logits.flatten(0, 1).float(), targets.flatten(), ignore_index=-1, reduction="sum"
+        )
+
+    def decode(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        """The logits after one row's last token, and the longer cache; or None, from a model that keeps no keys."""
+        known = {} if cache is None else {"past_key_values": cache}
+        with self._precision():
+            output = self._model(input_ids=tokens[None], use_cache=True, **known, **self._last_only)
+        return output.logits[0, -1].float(), output.get("past_key_values")
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16, cache_enabled=False)
+
+
+def from_host(array: Any) -> Tensor:
+    """Without a copy, and only to be read."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array)
+
+
+def checked_batch(inputs: Tokens, targets: Tokens, vocab_size: int, seq_len: int) -> Any:
+    """Both as one int64 array, (2, rows, length)."""
+    if inputs.ndim != 2 or inputs.shape != targets.shape:
+        raise ValueError(f"Inputs and targets must both be (rows, length), not {inputs.shape} and {targets.shape}.")
+    check_length(inputs.shape[1] if inputs.size else 0, seq_len)
+    check_tokens(inputs, vocab_size)
+    check_tokens(targets, vocab_size, lowest=-1)
+    return np.stack([inputs, targets], dtype=np.int64)
+
+
+def check_length(length: int, seq_len: int) -> None:
+    if not 0 < length <= seq_len:
+        raise ValueError(f"Expected at least one token, and at most {seq_len} in a row.")
+
+
+def check_tokens(tokens: Tokens, vocab_size: int, lowest: int = 0) -> None:
+    """On the host, because on a GPU a bad index ends all use of it."""
+    if tokens.min() < lowest or tokens.max() >= vocab_size:
+        raise SwarmError(
+            f"A token id is outside the model's vocabulary of {vocab_size:,}. "
+            "Use the tokenizer that belongs to this model."
+        )
+
+
+def _hollow_model(architecture: Architecture) -> Any:
+    """Its parameters are never written to, so they take no memory. Its buffers, such as RoPE's, are real."""
+    settings, differs = (
+        architecture.config,
+        SwarmError(
+            f"Transformers {transformers.__version__} does not build this model as the run's first node did. "
+            "Install the version that that node has."
+        ),
+    )
+    if settings["model_type"] not in CONFIG_MAPPING:
+        raise differs
+    config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    with _BUILDING, no_init_weights():  # type: ignore[no-untyped-call]
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-untyped-call]
+    model.tie_weights()
+    found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+    if found != {tensor.name: tensor.shape for tensor in architecture.base_layout.tensors}:
+        raise differs
+    return model
+
+
+def _frozen_tensors(
+    architecture: Architecture, frozen: Vector | None, device: torch.device, *, bf16: bool
+) -> dict[str, Tensor]:
+    """On a CPU they stay in the memory that all workers share."""
+    if frozen is None or frozen.shape != (architecture.base_layout.size,):
+        raise ValueError(f"LoRA needs the {architecture.base_layout.size} frozen weights in one vector.")
+    dtype = torch.bfloat16 if bf16 and device.type != "cpu" else torch.float32
+    return {name: from_host(part).to(device, dtype) for name, part in architecture.base_layout.split(frozen).items()}
+
+
+def _adapter(down: Tensor, up: Tensor, scale: float) -> Any:
+    def add_adapter(_module: torch.nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + functional.linear(functional.linear(arguments[0], down) * scale, up)
+
+    return add_adapter

@@ -1,0 +1,61 @@
+"""Scoring and decoding any causal language model with PyTorch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from swarm.engines.pytorch.flat import Flat
+from swarm.engines.pytorch.hardware import MicroBatch, has_bf16, loading_onto, open_device
+from swarm.engines.pytorch.network import Network, check_length, check_tokens, checked_batch
+from swarm.model.architecture import Architecture
+from swarm.model.layout import Tokens, Vector
+
+_PASS_TOKENS = 2048  # few, to leave the GPU's memory to the worker that shares it
+
+
+class TorchPredictor:
+    """A Predictor. It computes in fp32, as the C core's does, except over a frozen base on a GPU that has bf16."""
+
+    def __init__(
+        self, architecture: Architecture, seq_len: int, frozen: Vector | None = None, device: str = "cpu"
+    ) -> None:
+        self._device = where = open_device(device)
+        self._vocab_size, self._seq_len, layout = architecture.vocab_size, seq_len, architecture.layout
+        bf16 = device != "cpu" and architecture.lora is not None and has_bf16(where)
+        with loading_onto(where):
+            self._weights = Flat(layout, [tensor.name for tensor in layout.tensors], where)
+            self._network = Network(architecture, self._weights.tensors, frozen, where, bf16=bf16)
+        self._micro_batch = MicroBatch(where, max(1, _PASS_TOKENS // seq_len), seq_len)
+        self._decoded: list[int] = []
+        self._cache: Any = None  # the keys and values of all that is decoded
+
+    def write(self, weights: Vector) -> None:
+        self._weights.write(weights)
+        self._decoded, self._cache = [], None
+
+    @torch.no_grad()
+    def loss(self, inputs: Tokens, targets: Tokens) -> float:
+        batch = torch.from_numpy(checked_batch(inputs, targets, self._vocab_size, self._seq_len)).to(self._device)
+
+        def total(rows: int) -> float:
+            parts = [self._network.loss(*part) for part in batch.split(rows, dim=1)]  # type: ignore[no-untyped-call]
+            return float(sum(torch.stack(parts).tolist()))
+
+        return self._micro_batch.fit(total)
+
+    @torch.no_grad()
+    def next_logits(self, tokens: Tokens, position: int) -> Vector:
+        if tokens.ndim != 1:
+            raise ValueError(f"Expected one row of tokens, not an array of shape {tokens.shape}.")
+        if not 0 <= position <= len(self._decoded):
+            raise ValueError("The position is beyond the tokens decoded so far.")
+        check_length(position + tokens.size if tokens.size else 0, self._seq_len)
+        check_tokens(tokens, self._vocab_size)
+        # Not every kind of cache can be cut back, so going back reads the text again.
+        cache, self._cache = self._cache if position == len(self._decoded) else None, None
+        text = [*self._decoded[:position], *tokens.tolist()]
+        unread = torch.tensor(text[0 if cache is None else position :], device=self._device)
+        logits, self._cache = self._network.decode(unread, cache)
+        self._decoded = text
+        return np.array(logits.cpu().numpy())
