@@ -1,30 +1,35 @@
 """What `swarm bench` does: measure how fast this machine trains."""
 
+import logging
 import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from swarm.engines import timing
+from swarm.engines.choice import choose_engine
 from swarm.engines.core import load_core
-from swarm.engines.native import training_bytes
+from swarm.engines.memory import worker_footprint
 from swarm.engines.timing import TimingProcess, Workload, measure_together
 from swarm.errors import SwarmError
 from swarm.machine import available_memory, cpu_name
-from swarm.recipe import build_recipe
+from swarm.recipe import gather_keys, recipe_from_keys
+from swarm.recipe.presets import PRESETS
 from swarm.units import format_bytes
 
-_PYTHON_BYTES = 50_000_000  # a worker's interpreter and libraries
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class BenchResult:
     tokens_per_second: float  # one worker alone, whole steps
-    gflops: float  # the same, at Layout.flops_per_token, which does not count Muon's arithmetic
-    peak_gflops: float  # the best register-only multiply-add loop at this ISA and precision
-    isa: str
+    gflops: float  # the same, at Architecture.flops_per_token, which does not count Muon's arithmetic
+    peak_gflops: float | None  # the best register-only multiply-add loop at this ISA and precision; None for torch
+    isa: str  # for torch, the device: cpu, cuda or mps
     precision: str
     peak_rss_mb: float  # of one worker
-    cpu: str
+    cpu: str  # or the GPU's name
+    engine: str
     model: str
     optimizer: str
     workers: int
@@ -32,31 +37,51 @@ class BenchResult:
 
 
 def bench(
-    model: str | None = None, *, settings: Mapping[str, object] | None = None, workers: int = 1, seconds: float = 5.0
+    model: str | None = None,
+    *,
+    settings: Mapping[str, object] | None = None,
+    workers: int = 1,
+    seconds: float = 5.0,
+    engine: str = "auto",
+    device: str = "cpu",
 ) -> BenchResult:
     """Train on random tokens for `seconds`, or one step if that is longer: one worker alone, then all at once."""
     if workers < 1:
         raise SwarmError(f"Cannot measure {workers} workers. Ask for at least one.")
     if not 0 < seconds < math.inf:
         raise SwarmError(f"Cannot measure for {seconds} seconds. Give a positive time.")
-    recipe = build_recipe(model=model, settings=settings)
+    keys = gather_keys(model=model, settings=settings)
+    if pretrained := keys.get("model.pretrained"):
+        raise SwarmError(f"Only presets can be measured, not {pretrained!r}. Choose one of: {', '.join(PRESETS)}.")
+    recipe = recipe_from_keys(keys)
     workload = Workload(recipe.shape, recipe.optimizer, recipe.train.seq_len, recipe.rows, recipe.train.lr)
-    core = load_core()
-    _check_memory(workload, workers)
+    choice = choose_engine(recipe.architecture, engine.strip().lower(), device.strip().lower())
+    if choice.remark:
+        log.info("%s", choice.remark)
+    if 0 < len(choice.gpus) < workers:
+        raise SwarmError(f"Each GPU takes one worker, so at most {len(choice.gpus)} can be measured here.")
+    where = {"engine": choice.engine, "device": choice.device}
+    _check_memory(
+        worker_footprint(recipe.architecture, recipe.optimizer, workload.seq_len, recipe.rows, **where).host, workers
+    )
+    programs = [
+        (timing.__name__, choice.engine, choice.gpus[n].device if choice.gpus else "cpu") for n in range(workers)
+    ]
     with ExitStack() as stack:
-        crew = [stack.enter_context(closing(TimingProcess(workload)))]
+        crew = [stack.enter_context(closing(TimingProcess(workload, programs[0])))]
         together = [alone] = measure_together(crew, seconds)
         if workers > 1:
-            crew += [stack.enter_context(closing(TimingProcess(workload))) for _ in range(workers - 1)]
+            crew += [stack.enter_context(closing(TimingProcess(workload, program))) for program in programs[1:]]
             together = measure_together(crew, seconds)
     return BenchResult(
         tokens_per_second=alone.tokens_per_second,
         gflops=alone.tokens_per_second * workload.flops_per_token / 1e9,
-        peak_gflops=alone.peak_gflops,
-        isa=core.isa,
-        precision=core.precision,
+        peak_gflops=alone.peak_gflops or None,
+        isa=load_core().isa if choice.engine == "native" else choice.device.partition(":")[0],
+        precision=crew[0].facts["precision"],
         peak_rss_mb=alone.peak_rss_mb,
-        cpu=cpu_name(),
+        cpu=choice.gpus[0].name if choice.gpus else cpu_name(),
+        engine=choice.engine,
         model=recipe.model.preset,
         optimizer=recipe.optimizer.kind,
         workers=workers,
@@ -64,8 +89,7 @@ def bench(
     )
 
 
-def _check_memory(workload: Workload, workers: int) -> None:
-    each = training_bytes(workload.shape, workload.optimizer, workload.seq_len, workload.rows) + _PYTHON_BYTES
+def _check_memory(each: int, workers: int) -> None:
     available = available_memory()
     if each > available:
         raise SwarmError(

@@ -30,6 +30,9 @@ def status(store: options.Store, as_json: options.Json = False) -> None:
     out.print(
         f"{run.store}: round {run.round} ({age} ago), {state}" + (f" ({run.pause_reason})" if run.pause_reason else "")
     )
+    adapters = f", {format_count(run.trainable_parameters)} in adapters" * (run.trainable_parameters != run.parameters)
+    chats = f"; {run.chats:,} chats, {run.truncated_chats:,} truncated" if run.chats else ""
+    out.print(harmless(f"Model {run.model}: {format_count(run.parameters)} parameters{adapters}{chats}"))
     pace = ""
     if run.seconds_left is not None:
         pace = f", {format_duration(run.seconds_left)} left at that round's {run.tokens_per_second:,.0f} tokens/s"
@@ -97,16 +100,23 @@ def bench(
     model: options.Model = None,
     settings: options.Set = None,
     workers: Annotated[int, typer.Option(min=1, help="Also run this many workers at once.")] = 1,
+    engine: options.Engine = "auto",
+    device: Annotated[str, typer.Option(metavar="DEVICE", help="cpu, cuda, mps, or auto for a GPU if any.")] = "cpu",
     as_json: options.Json = False,
 ) -> None:
-    """Measure whole training steps on one core, beside that core's peak."""
-    result = swarm.bench(model, settings=options.parse_settings(settings), workers=workers)
+    """Measure whole training steps on one core, beside that core's peak; or on a GPU."""
+    result = swarm.bench(
+        model, settings=options.parse_settings(settings), workers=workers, engine=engine, device=device
+    )
     if as_json:
         return show_json(result)
-    out.print(f"{result.model} with {result.optimizer} on {result.cpu} ({result.isa}, {result.precision})")
     out.print(
-        f"One worker: {result.tokens_per_second:,.0f} tokens/s, {result.gflops:.1f} GFLOP/s, "
-        f"{result.gflops / result.peak_gflops:.0%} of a peak of {result.peak_gflops:.1f}; {result.peak_rss_mb:.0f} MB"
+        f"{result.model} with {result.optimizer} on {result.cpu} ({result.engine}, {result.isa}, {result.precision})"
+    )
+    share = f", {result.gflops / peak:.0%} of a peak of {peak:.1f}" if (peak := result.peak_gflops) else ""
+    out.print(
+        f"One worker: {result.tokens_per_second:,.0f} tokens/s, {result.gflops:.1f} GFLOP/s{share}; "
+        f"{result.peak_rss_mb:.0f} MB"
     )
     if result.workers > 1:
         ratio = result.total_tokens_per_second / result.tokens_per_second

@@ -113,6 +113,15 @@ def make_predictor(
     return TorchPredictor(architecture, seq_len, frozen, device)
 
 
+def preload_torch(architecture: Architecture) -> None:
+    """Import all that the torch engine needs for this model, which takes seconds. It touches no GPU."""
+    if not devices.has_torch():
+        raise SwarmError(f"The torch engine is not installed. {_INSTALL}.")
+    from swarm.engines.pytorch import engine, network  # noqa: F401
+
+    network.model_class(architecture)
+
+
 def _settle(architecture: Architecture, engine: str, device: str) -> tuple[str, str]:
     if device.startswith("cuda:") and engine != "native":  # already chosen
         return "torch", device

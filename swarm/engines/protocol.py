@@ -24,8 +24,10 @@ class Predictor(Protocol):
 class Engine(Protocol):
     """Trains a model. One thread at a time."""
 
+    precision: str  # of its matrix products: "fp32" or "bf16"
+
     def read(self) -> Vector:
-        """The weights, read-only and valid until the next call that changes them."""
+        """The weights, read-only. Unless the array owns its data, it is valid until the next call that changes them."""
 
     def write(self, weights: Vector) -> None:
         """Take a copy of these weights, and keep the optimizer's state."""
@@ -34,7 +36,7 @@ class Engine(Protocol):
         """Train on one batch and return its mean loss. A gradient that is not finite changes nothing."""
 
     def read_optimizer(self) -> dict[str, NDArray[Any]]:
-        """The optimizer's whole state, read-only and valid until the next step."""
+        """The optimizer's whole state, read-only and valid as `read`'s is. All engines keep it in one form."""
 
     def write_optimizer(self, state: Mapping[str, NDArray[Any]] | None) -> None:
         """Restore what `read_optimizer` gave, or start afresh from None."""

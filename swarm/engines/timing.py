@@ -20,9 +20,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from swarm.engines.choice import make_engine
 from swarm.engines.core import Core, load_core
 from swarm.engines.native import NativeEngine
 from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture
 from swarm.model.layout import Layout, Tokens
 from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
@@ -47,7 +49,7 @@ class Workload:
 
     @property
     def flops_per_token(self) -> int:
-        return Layout(self.shape).flops_per_token(self.seq_len)
+        return Architecture.llama(self.shape).flops_per_token(self.seq_len)
 
     def random_batch(self, random: np.random.Generator) -> tuple[Tokens, Tokens]:
         inputs, targets = random.integers(self.shape.vocab_size, size=(2, self.rows, self.seq_len), dtype=np.int32)
@@ -67,7 +69,7 @@ class Measurement:
     tokens: int
     seconds: float
     cpu_seconds: float  # unlike `seconds`, not lengthened by other programs on the same core
-    peak_gflops: float
+    peak_gflops: float  # 0 where it is not measured
     peak_rss_mb: float
 
     @property
@@ -90,12 +92,13 @@ class TimingProcess:
             env={**os.environ, **ours, **(environment or {})},
             process_group=0,  # Ctrl-C is for the parent alone
         )
+        self.facts: dict[str, str] = {}
         self._ready = False
         self._send(workload.to_json())
 
     def wait_until_ready(self) -> None:
         if not self._ready:
-            self._receive()
+            self.facts = self._receive()
             self._ready = True
 
     def begin(self, seconds: float) -> None:
@@ -142,23 +145,26 @@ def fresh_engine(workload: Workload) -> NativeEngine:
     return engine
 
 
-def serve(prepare: Callable[[Workload], Step]) -> None:
-    """The process's side of TimingProcess."""
+def serve(
+    prepare: Callable[[Workload], Step], *, with_peak: bool = True, facts: Mapping[str, str] | None = None
+) -> None:
+    """The process's side of TimingProcess. The peak takes the C core. `facts` are sent once it is ready."""
     if not (first_line := sys.stdin.readline()):
         return
     workload, random = Workload.from_json(first_line), np.random.default_rng(0)
     try:
-        step = prepare(workload)
-        _measure(step, workload, random, seconds=0)  # the first step also pays for its memory's pages
-        _answer({})
+        step, core = prepare(workload), load_core() if with_peak else None
+        _measure(step, workload, random, 0, core)  # the first step also pays for its memory's pages
+        _answer(facts or {})
         for line in sys.stdin:
-            _answer(dataclasses.asdict(_measure(step, workload, random, float(line))))
+            _answer(dataclasses.asdict(_measure(step, workload, random, float(line), core)))
     except SwarmError as error:
         _answer({"error": str(error)})
 
 
-def _measure(step: Step, workload: Workload, random: np.random.Generator, seconds: float) -> Measurement:
-    core = load_core()
+def _measure(
+    step: Step, workload: Workload, random: np.random.Generator, seconds: float, core: Core | None
+) -> Measurement:
     steps, wall, cpu, peak, next_peak = 0, 0.0, 0.0, 0.0, 0.0
     while steps == 0 or (wall < seconds and not _parent_is_gone()):
         inputs, targets = workload.random_batch(random)
@@ -169,7 +175,7 @@ def _measure(step: Step, workload: Workload, random: np.random.Generator, second
         steps += 1
         if not np.isfinite(loss):  # such a step skips the optimizer, and would look faster than it is
             raise SwarmError("Training diverged, so its steps cannot be timed. Lower train.lr.")
-        if wall >= next_peak:
+        if core and wall >= next_peak:
             peak = max(peak, _peak_gflops(core), _peak_gflops(core))
             next_peak = wall + _SECONDS_BETWEEN_PEAKS
     return Measurement(steps * workload.tokens, wall, cpu, peak, _peak_rss_mb())
@@ -200,5 +206,20 @@ def _answer(message: object) -> None:
         os.write(sys.stdout.fileno(), f"{json.dumps(message)}\n".encode())
 
 
+def _main(engine: str = "native", device: str = "cpu") -> None:
+    facts: dict[str, str] = {}
+
+    def prepare(workload: Workload) -> Step:
+        architecture = Architecture.llama(workload.shape)
+        made = make_engine(
+            architecture, workload.optimizer, workload.seq_len, workload.rows, engine=engine, device=device
+        )
+        made.write(architecture.layout.initial_weights(seed=0))
+        facts["precision"] = made.precision
+        return made.step
+
+    serve(prepare, with_peak=engine == "native", facts=facts)
+
+
 if __name__ == "__main__":
-    serve(lambda workload: fresh_engine(workload).step)
+    _main(*sys.argv[1:])

@@ -21,6 +21,9 @@ class Notifier:
                 "ntfy://my-topic."
             )
 
-    def send(self, event: str, text: str) -> None:
-        if not self._service.notify(title=f"swarmtrain: {event}", body=text, body_format="text"):
-            log.warning("The notification that the run %s could not be delivered.", event)
+    def send(self, event: str, text: str) -> bool:
+        """Whether it was delivered."""
+        if self._service.notify(title=f"swarmtrain: {event}", body=text, body_format="text"):
+            return True
+        log.warning("The notification (%s) could not be delivered.", event)
+        return False

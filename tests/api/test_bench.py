@@ -6,7 +6,6 @@ from swarm.api.bench import bench
 from swarm.engines.native import ensure_core
 from swarm.engines.timing import TimingProcess
 from swarm.errors import SwarmError
-from swarm.model.layout import Layout
 from swarm.recipe import build_recipe
 
 QUICK = {"model.num_hidden_layers": 1, "train.seq_len": 16, "train.batch_tokens": 32, "train.optimizer": "adamw"}
@@ -18,8 +17,8 @@ def started(monkeypatch):
     ids = []
 
     class Recorded(TimingProcess):
-        def __init__(self, workload):
-            super().__init__(workload)
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
             ids.append(self._process.pid)
 
     monkeypatch.setattr(bench_module, "TimingProcess", Recorded)
@@ -28,11 +27,25 @@ def started(monkeypatch):
 
 def test_it_reports_what_it_measured_and_on_what():
     result = bench("tiny", settings=QUICK, seconds=0.05)
-    flops_per_token = Layout(build_recipe(settings=QUICK).shape).flops_per_token(16)
+    flops_per_token = build_recipe(settings=QUICK).architecture.flops_per_token(16)
     assert (result.model, result.optimizer, result.workers, result.isa) == ("tiny", "adamw", 1, ensure_core())
     assert result.gflops == pytest.approx(result.tokens_per_second * flops_per_token / 1e9)
     assert result.total_tokens_per_second == result.tokens_per_second > 0
     assert result.peak_gflops > 0
+
+
+def test_a_pretrained_model_is_refused_by_name():
+    with pytest.raises(SwarmError, match=r"Only presets .* not 'me/model'.*tiny"):
+        bench("me/model")
+
+
+@pytest.mark.slow
+def test_it_measures_the_torch_engine_with_no_compiler(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    result = bench(settings=QUICK, seconds=0.05)
+    assert (result.engine, result.isa, result.peak_gflops) == ("torch", "cpu", None)
+    assert result.precision in ("fp32", "bf16")
+    assert result.tokens_per_second > 0
 
 
 def test_peak_memory_is_the_workers_and_not_the_callers():

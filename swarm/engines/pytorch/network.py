@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from swarm.errors import SwarmError
@@ -47,12 +47,13 @@ class Network:
             parameter.data = base[name]
             parameter.requires_grad_(not architecture.lora)
         model.to(device).eval()  # the buffers; and no dropout
-        self._last_only = (
-            {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        )
+        arguments = inspect.signature(model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
+        self._cache_key = "cache" if "cache" in arguments else "past_key_values"  # its name in earlier Transformers
+        self.is_recurrent: bool = model._is_stateful
         # Without a cache, Transformers looks for packed rows: that waits for the GPU, or in a CUDA graph rules out
         # flash attention. A recurrent model's cache is changed in place, which autograd does not allow.
-        self._uses_cache = device.type == "cuda" and not model._is_stateful
+        self._uses_cache = device.type == "cuda" and not self.is_recurrent
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Summed over the targets that are not -1."""
@@ -63,11 +64,11 @@ class Network:
         )
 
     def decode(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        """The logits after one row's last token, and the longer cache; or None, from a model that keeps no keys."""
-        known = {} if cache is None else {"past_key_values": cache}
+        """The logits after one row's last token, and the longer cache; or None, from a model that has none."""
+        known = {} if cache is None else {self._cache_key: cache}
         with self._precision():
             output = self._model(input_ids=tokens[None], use_cache=True, **known, **self._last_only)
-        return output.logits[0, -1].float(), output.get("past_key_values")
+        return output.logits[0, -1].float(), output.get(self._cache_key)
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16, cache_enabled=False)
@@ -104,24 +105,29 @@ def check_tokens(tokens: Tokens, vocab_size: int, lowest: int = 0) -> None:
         )
 
 
+def model_class(architecture: Architecture) -> Any:
+    kind = architecture.config["model_type"]
+    if kind not in CONFIG_MAPPING or CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise _built_differently()
+    return MODEL_FOR_CAUSAL_LM_MAPPING[CONFIG_MAPPING[kind]]
+
+
+def _built_differently() -> SwarmError:
+    return SwarmError(
+        f"Transformers {transformers.__version__} does not build this model as the machine that created the run did. "
+        "Install the version that it has."
+    )
+
+
 def _hollow_model(architecture: Architecture) -> Any:
     """Its parameters are never written to, so they take no memory. Its buffers, such as RoPE's, are real."""
-    settings, differs = (
-        architecture.config,
-        SwarmError(
-            f"Transformers {transformers.__version__} does not build this model as the run's first node did. "
-            "Install the version that that node has."
-        ),
-    )
-    if settings["model_type"] not in CONFIG_MAPPING:
-        raise differs
-    config = CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    config = model_class(architecture).config_class.from_dict(architecture.config)
     with _BUILDING, no_init_weights():  # type: ignore[no-untyped-call]
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-untyped-call]
     model.tie_weights()
     found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
     if found != {tensor.name: tensor.shape for tensor in architecture.base_layout.tensors}:
-        raise differs
+        raise _built_differently()
     return model
 
 

@@ -1,4 +1,4 @@
-"""The C core's AdamW and Muon, each in a few large operations. An update allocates nothing, so it cannot stop halfway."""
+"""The C core's AdamW and Muon in a few large operations, which need no further memory and so cannot stop halfway."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The forward and backward passes over a batch, by the fastest means that works: compiled, in a CUDA graph, or neither."""
+"""The forward and backward passes over a batch, compiled and in a CUDA graph as far as those work."""
 
 import gc
 import logging
@@ -95,7 +95,7 @@ def captured(work: Work) -> Work:
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 work()
     finally:
         torch.cuda.synchronize()

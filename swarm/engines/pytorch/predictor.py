@@ -52,8 +52,9 @@ class TorchPredictor:
             raise ValueError("The position is beyond the tokens decoded so far.")
         check_length(position + tokens.size if tokens.size else 0, self._seq_len)
         check_tokens(tokens, self._vocab_size)
-        # Not every kind of cache can be cut back, so going back reads the text again.
-        cache, self._cache = self._cache if position == len(self._decoded) else None, None
+        # Not every cache can be cut back, and a recurrent one takes a token at a time. Then the text is read again.
+        goes_on = position == len(self._decoded) and (tokens.size == 1 or not self._network.is_recurrent)
+        cache, self._cache = self._cache if goes_on else None, None
         text = [*self._decoded[:position], *tokens.tolist()]
         unread = torch.tensor(text[0 if cache is None else position :], device=self._device)
         logits, self._cache = self._network.decode(unread, cache)
