@@ -14,9 +14,16 @@ log = logging.getLogger(__name__)
 Address = str | os.PathLike[str]
 Result = TypeVar("Result")
 
+_WORTH_A_GPU = 200_000_000  # parameters
+
 
 def run_at(store: Address) -> Run:
     return open_run(open_store(store))
+
+
+def device_for(run: Run) -> str:
+    """For one command's worth of scoring or writing: a small model is done before torch would have started a GPU."""
+    return "auto" if run.architecture.base_layout.size >= _WORTH_A_GPU else "cpu"
 
 
 def patiently(attempt: Callable[[], Result], seconds: float = 3.0) -> Result:

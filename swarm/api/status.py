@@ -30,7 +30,11 @@ class Status(BaseModel, frozen=True):
     tokens: int
     budget: int
     steps: int
+    model: str  # a preset, or the pretrained model that it started from
     parameters: int
+    trainable_parameters: int  # with LoRA, the adapters'
+    chats: int  # in the data
+    truncated_chats: int  # those longer than train.seq_len
     val_loss: float
     val_bits_per_byte: float
     tokens_per_second: float  # of the active nodes together
@@ -75,7 +79,11 @@ def summarize(run: Run, history: History) -> Status:
         tokens=record.tokens,
         budget=record.settings.tokens,
         steps=record.steps,
-        parameters=run.layout.size,
+        model=run.recipe.model.name,
+        parameters=run.architecture.base_layout.size,
+        trainable_parameters=run.layout.size,
+        chats=run.info.chats or 0,
+        truncated_chats=run.info.truncated or 0,
         val_loss=record.val_loss,
         val_bits_per_byte=run.bits_per_byte(record.val_loss),
         tokens_per_second=speed,

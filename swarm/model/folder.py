@@ -15,6 +15,9 @@ from swarm.model.layout import Vector
 CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
+FILE_NAMES = frozenset(
+    {CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG, ADAPTER_WEIGHTS, TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG}
+)
 FOR_TORCH = {"format": "pt"}
 
 
@@ -24,6 +27,7 @@ class TextSettings:
 
     tokenizer_json: bytes
     special_tokens: Mapping[str, str]  # by Transformers' keys, such as "eos_token"
+    start_of_text: int
     end_of_text: int
     stop_tokens: Sequence[int]
     chat_template: str | None
@@ -66,7 +70,7 @@ def adapter_files(
 
 def whole_config(architecture: Architecture, text: TextSettings) -> dict[str, object]:
     """The config of the model as we write it: in fp32, and with a context no shorter than it was trained on."""
-    token_ids = {"bos_token_id": text.end_of_text, "eos_token_id": text.end_of_text, "pad_token_id": None}
+    token_ids = {"bos_token_id": text.start_of_text, "eos_token_id": text.end_of_text, "pad_token_id": None}
     config = token_ids | architecture.config | {"dtype": "float32"}
     if "torch_dtype" in config:
         config["torch_dtype"] = "float32"
@@ -80,7 +84,11 @@ def as_json(document: Mapping[str, object]) -> bytes:
 
 
 def generation_config(text: TextSettings) -> dict[str, object]:
-    return {"bos_token_id": text.end_of_text, "eos_token_id": list(text.stop_tokens), "pad_token_id": text.end_of_text}
+    return {
+        "bos_token_id": text.start_of_text,
+        "eos_token_id": list(text.stop_tokens),
+        "pad_token_id": text.end_of_text,
+    }
 
 
 def _text_files(text: TextSettings) -> dict[str, bytes]:

@@ -1,7 +1,16 @@
 """What to train: model, data, budget, optimizer and merge settings."""
 
-from swarm.recipe.build import build_recipe, explain, flatten, gather_keys, recipe_from_keys
+from swarm.recipe.build import BUDGET_KEYS, build_recipe, explain, flatten, gather_keys, recipe_from_keys
 from swarm.recipe.merge import MergeSettings
 from swarm.recipe.schema import Recipe
 
-__all__ = ["MergeSettings", "Recipe", "build_recipe", "explain", "flatten", "gather_keys", "recipe_from_keys"]
+__all__ = [
+    "BUDGET_KEYS",
+    "MergeSettings",
+    "Recipe",
+    "build_recipe",
+    "explain",
+    "flatten",
+    "gather_keys",
+    "recipe_from_keys",
+]

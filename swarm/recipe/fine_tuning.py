@@ -1,6 +1,5 @@
 """The defaults for a pretrained model. Each gives way to a key that the user sets."""
 
-import math
 from collections.abc import Mapping
 
 from pydantic import TypeAdapter, ValidationError
@@ -37,7 +36,7 @@ def fine_tuning_defaults(keys: Mapping[str, object], model: Architecture | None)
 def defaults_for_data(keys: Mapping[str, object], recipe: Recipe, corpus_tokens: int) -> dict[str, object]:
     """Those that depend on how much there is to train on: a fine-tune may be a few dozen slow steps."""
     train, defaults = recipe.train, dict[str, object]()
-    budget = math.ceil(train.epochs * corpus_tokens) if train.epochs else train.tokens
+    budget = recipe.budget(corpus_tokens)
     if not train.epochs and "train.tokens" not in keys:
         budget = defaults["train.tokens"] = min(EPOCHS * corpus_tokens, train.tokens)
     steps = budget // train.batch_tokens

@@ -1,5 +1,6 @@
-"""Every recipe key, with its type, limits and default. Keys with no default here take the preset's, or fine-tuning's."""
+"""Every recipe key, with its type, limits and default. Those with none here take the preset's or fine-tuning's."""
 
+import math
 from dataclasses import MISSING, fields
 from typing import Annotated, Literal, Self
 
@@ -37,6 +38,11 @@ class ModelSettings(Section):
     pretrained: Annotated[str, Field(min_length=1)] | None = None
     lora_rank: Annotated[Annotated[Size, Field(le=1024)] | None, BeforeValidator(_zero_as_none)] = None
     lora_alpha: Positive | None = None
+
+    @property
+    def name(self) -> str:
+        """As --model takes it."""
+        return self.pretrained or self.preset or "custom"
 
     @property
     def lora(self) -> Lora | None:
@@ -122,6 +128,10 @@ class Recipe(Section):
     @property
     def optimizer(self) -> Optimizer:
         return Optimizer(self.train.optimizer, self.train.weight_decay, self.train.max_grad_norm)
+
+    def budget(self, corpus_tokens: int) -> int:
+        """In tokens, however it is given."""
+        return math.ceil(self.train.epochs * corpus_tokens) if self.train.epochs else self.train.tokens
 
     @property
     def rows(self) -> int:

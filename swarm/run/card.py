@@ -16,7 +16,7 @@ _NODE_ROWS = 50
 _BAR_WIDTH = 30
 
 
-def model_card(run: Run, record: Record, history: History, *, is_adapter: bool) -> str:
+def model_card(run: Run, record: Record, history: History, *, is_adapter: bool = False) -> str:
     rounds = history.rounds[: record.round + 1]
     shown = [*rounds[: -1 : len(rounds) // _LOSS_ROWS + 1], rounds[-1]]
     worst = max(summary.val_loss for summary in shown) or 1

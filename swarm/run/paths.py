@@ -13,10 +13,11 @@ NODE_ID_LENGTH = 12
 
 SHA256 = "[0-9a-f]{64}"
 STEP = rf"steps/([0-9]{{1,12}})-({SHA256})\.safetensors"
+BASE_PART = rf"base/{SHA256}\.safetensors"
 _SNAPSHOT_FILE = re.compile(rf"(snapshots/([0-9]{{1,12}})-({SHA256}))/(state\.safetensors|history\.json)")
 _ARRIVAL = re.compile(r"updates/(([0-9]{1,12})-([0-9A-Za-z_-]{1,64}))\.(safetensors|json)")
 _BEFORE_RUN_FILE = re.compile(
-    rf"data/{SHA256}\.(bin|json)|base/{SHA256}\.safetensors|{_SNAPSHOT_FILE.pattern}|rounds/000/000000\.json"
+    rf"data/{SHA256}\.(bin|json)|{BASE_PART}|{_SNAPSHOT_FILE.pattern}|rounds/000/000000\.json"
 )
 
 

@@ -1,7 +1,11 @@
 """A run's model as the files that other tools load: at the store's root, and in exports."""
 
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from swarm.corpus.chat import ChatFormat
+from swarm.corpus.tokenizer import TextCodec
+from swarm.errors import SwarmError
 from swarm.model import folder
 from swarm.model.folder import TextSettings
 from swarm.run import paths
@@ -54,12 +58,20 @@ def base_index_files(run: Run) -> dict[str, bytes]:
 
 
 def text_settings(run: Run) -> TextSettings:
-    token, token_id = run.info.end_of_text
+    spec, stop_tokens, end_of_text = run.tokenizer, run.stop_tokens, run.info.end_of_text[1]
+    start_of_text = end_of_text
+    if run.info.special_tokens or spec.chat_template:
+        codec = TextCodec(spec)
+        start_of_text = codec.special_ids.get(spec.special_tokens.get("bos_token", ""), end_of_text)
+        if spec.chat_template:
+            with suppress(SwarmError):  # a template that does not work must not keep a run on plain text from saving
+                stop_tokens |= ChatFormat(codec).stop_tokens
     return TextSettings(
-        run.tokenizer_json,
-        run.info.special_tokens or {"bos_token": token, "eos_token": token},
-        token_id,
-        sorted(run.stop_tokens),
-        run.info.chat_template,
+        spec.tokenizer_json,
+        spec.special_tokens,
+        start_of_text,
+        end_of_text,
+        sorted(stop_tokens),
+        spec.chat_template,
         run.context,
     )

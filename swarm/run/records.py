@@ -3,7 +3,6 @@
 A key that is added later should default to None: that is not written, so older nodes can still join runs without it.
 """
 
-import math
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
@@ -85,15 +84,16 @@ class RunInfo(Stored):
     truncated: PositiveInt | None = None  # and how many of those were longer than train.seq_len
 
     @model_validator(mode="after")
-    def _has_its_base(self) -> Self:
+    def _is_complete(self) -> Self:
+        if self.special_tokens and "eos_token" not in self.special_tokens:
+            raise ValueError("special_tokens has no eos_token")
         if bool(self.recipe.model.pretrained) != bool(self.base):
             raise ValueError("model.pretrained and base do not agree")
         return self
 
     def budget(self, recipe: Recipe) -> int:
         """In tokens, however the recipe gives it."""
-        epochs = recipe.train.epochs
-        return math.ceil(epochs * sum(shard.tokens for shard in self.shards)) if epochs else recipe.train.tokens
+        return recipe.budget(sum(shard.tokens for shard in self.shards))
 
 
 class Settings(Stored):

@@ -5,12 +5,14 @@ import json
 import math
 import secrets
 import time
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from swarm.corpus.shards import Shard
+from swarm.corpus.spec import TokenizerSpec
 from swarm.errors import SwarmError
 from swarm.recipe import explain
 from swarm.run import paths
@@ -39,6 +41,7 @@ class Run:
         self.id = info.run_id
         self.recipe = info.recipe
         self.architecture = info.base.architecture if info.base else info.recipe.architecture
+        self.is_chat = bool(info.chats)
         self.layout = self.architecture.layout
 
     def read_record(self, round_number: int) -> Record | None:
@@ -61,8 +64,13 @@ class Run:
         return self.read_checked(paths.tokenizer(self.info.tokenizer_sha256), self.info.tokenizer_sha256)
 
     @cached_property
+    def tokenizer(self) -> TokenizerSpec:
+        spec = TokenizerSpec(self.tokenizer_json, chat_template=self.info.chat_template)
+        return replace(spec, special_tokens=self.info.special_tokens or spec.special_tokens)
+
+    @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Those that end a text, or a turn of a chat."""
+        """Those that end a text. A chat template may have one more, for the end of a turn."""
         given = self.architecture.config.get("eos_token_id")
         in_config = [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
         return frozenset([self.info.end_of_text[1], *in_config])
