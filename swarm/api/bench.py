@@ -82,7 +82,7 @@ def bench(
         peak_rss_mb=alone.peak_rss_mb,
         cpu=choice.gpus[0].name if choice.gpus else cpu_name(),
         engine=choice.engine,
-        model=recipe.model.preset,
+        model=str(recipe.model.preset),
         optimizer=recipe.optimizer.kind,
         workers=workers,
         total_tokens_per_second=sum(each.tokens_per_second for each in together),

@@ -9,7 +9,7 @@ from swarm.model.optimizer import Optimizer
 CPU_PASS_TOKENS = 1024  # torch's micro-batch on a CPU, where running out of memory kills instead of raising
 _PYTHON = 60_000_000
 _TORCH = 500_000_000
-_CUDA_ON_HOST, _CUDA_ON_GPU = 1_500_000_000, 600_000_000
+_CUDA_ON_HOST, _CUDA_ON_GPU = 700_000_000, 600_000_000
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from swarm.units import format_bytes, format_count
 # Copies of the trainable fp32 weights at the busiest moment, beside what the engine holds.
 _NODE_COPIES = 10  # head, momentum, weights and anchor; and a merge's or a snapshot's working space
 _WORKER_COPIES = 3  # the anchor, and two while it follows
-_TORCH_WORKER_COPIES = 7  # and those that it reads out of the engine, for a checkpoint and meanwhile for a send
+_TORCH_WORKER_COPIES = 4  # the anchor, and three that it reads out of the engine for a checkpoint
 
 
 @dataclass(frozen=True)

@@ -114,10 +114,9 @@ class Worker:
             case Send():
                 self._send()
             case Follow():
-                is_answer = message.answers == self._unanswered
                 with self._merging(counts=message.answers is not None):
                     self._follow(reset=message.reset)
-                if is_answer:
+                if message.answers == self._unanswered:
                     self._unanswered = None
 
     def save_if_due(self) -> None:
@@ -127,8 +126,7 @@ class Worker:
             self.save(wait=not self._on_gpu)
 
     def save(self, *, wait: bool = True) -> None:
-        if self._writing:
-            self._writing.result()
+        self._finish_writing()
         self._saved_at, self._has_unsaved_steps = self._clock(), False
         arrays = {_OPTIMIZER + name: array for name, array in self._engine.read_optimizer().items()}
         arrays |= {"weights": self._engine.read(), "anchor": self._anchor}
@@ -138,6 +136,10 @@ class Worker:
         else:
             self._writing = self._writer.submit(save_tensors, path, {n: _kept(a) for n, a in arrays.items()}, note)
 
+    def _finish_writing(self) -> None:
+        if self._writing:
+            self._writing.result()
+
     def _report(self) -> None:
         if self._unreported:
             self._tell(self._unreported)
@@ -145,6 +147,7 @@ class Worker:
 
     @contextmanager
     def _merging(self, *, counts: bool = True) -> Iterator[None]:
+        self._finish_writing()  # or there would be both its copies of the weights and the merge's
         started = self._clock()
         yield
         self._merging_seconds += (self._clock() - started) * counts

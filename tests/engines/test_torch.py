@@ -148,8 +148,6 @@ def limit_memory(monkeypatch, rows, error=None):
             raise error or torch.OutOfMemoryError("CUDA out of memory.")
 
         embedding = network.parameters["model.embed_tokens.weight"]
-        if len(inputs) > rows and not torch.is_grad_enabled():
-            overflow(None)
         if len(inputs) <= rows:
             return loss(network, inputs, targets)
         nothing = 0 * embedding.sum()  # made first, so its gradient comes last
@@ -170,8 +168,11 @@ def test_running_out_of_memory_shrinks_the_micro_batch_and_not_the_step(monkeypa
 
 
 def test_no_room_for_one_row_is_explained_and_other_errors_are_not_taken_for_it(monkeypatch):
-    limit_memory(monkeypatch, 0)
-    with pytest.raises(SwarmError, match=r"one row .* does not fit .* shorter train\.seq_len"):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(SwarmError, match=r"one row .* not fit .* shorter train\.seq_len"),
+    ):
+        limit_memory(patch, 0)
         train(torch_engine())
     limit_memory(monkeypatch, 0, RuntimeError("something else"))
     with pytest.raises(RuntimeError, match="something else"):

@@ -1,6 +1,7 @@
 """A worker and the real engine, in this process, with the test in the node's place."""
 
 import json
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,8 @@ from swarm.engines.native import NativeEngine
 from swarm.errors import SwarmError
 from swarm.model.layout import Layout
 from swarm.model.tensor_files import load_tensors, save_tensors
-from swarm.node.messages import Follow, Job, Mark, Pace, Send, Sent
+from swarm.node import worker
+from swarm.node.messages import Follow, Job, Mark, Pace, Send, Sent, Stepped
 from swarm.node.worker import Worker
 from swarm.recipe import build_recipe
 from tests.commands import MICRO
@@ -135,3 +137,48 @@ def test_a_damaged_checkpoint_is_passed_over_and_a_newer_one_is_left_alone(bench
     save_tensors(path, {}, '{"format": 2}')
     with pytest.raises(SwarmError, match=r"format 2.*Upgrade"):
         bench.restart()
+
+
+@pytest.fixture
+def gpu(bench, monkeypatch):
+    """A step takes 1/64 s, and each reading of the weights a quarter of a second."""
+    bench.job = replace(bench.job, device="cuda:0")
+    bench.restart()
+
+    def slowed(name, seconds):
+        def call(*arguments, method=getattr(bench.engine, name)):  # noqa: B008
+            bench.now += seconds
+            return method(*arguments)
+
+        monkeypatch.setattr(bench.engine, name, call)
+
+    slowed("step", 1 / 64)
+    slowed("read", 1 / 4)
+    return bench
+
+
+def test_a_gpu_reports_every_step_in_few_messages_and_merges_for_a_tenth_of_its_time(gpu):
+    for _ in range(700):
+        gpu.worker.step()
+        if isinstance(gpu.said[-1], Sent):
+            gpu.worker.obey(Follow(gpu.said[-1].id))
+    assert [message.steps for message in gpu.said if isinstance(message, Sent)] == [5, 320, 320]
+    gpu.worker.obey(Pace(None, 5))
+    reports = [message for message in gpu.said if isinstance(message, Stepped)]
+    assert (sum(each.steps for each in reports), sum(each.seconds for each in reports)) == (700, 700 / 64)
+    assert len(reports) < 180
+    gpu.worker.obey(Send())  # when the node calls, it answers at once
+    assert gpu.said[-1].steps == 55
+
+
+def test_a_gpu_trains_on_while_its_checkpoint_is_written(gpu, monkeypatch):
+    disk_is_free = threading.Event()
+    monkeypatch.setattr(worker, "save_tensors", lambda *arguments: [disk_is_free.wait(60), save_tensors(*arguments)])
+    then = gpu.steps(2)
+    gpu.now += 20
+    gpu.worker.save_if_due()
+    gpu.steps(2)
+    assert not (gpu.folder / "checkpoint.safetensors").exists()
+    disk_is_free.set()
+    gpu.worker.obey(Follow(None))
+    assert np.array_equal(load_tensors(gpu.folder / "checkpoint.safetensors")[0]["weights"], then)

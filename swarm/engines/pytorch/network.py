@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.initialization import no_init_weights
 
 from swarm.errors import SwarmError
@@ -50,10 +51,12 @@ class Network:
         arguments = inspect.signature(model.forward).parameters
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
         self._cache_key = "cache" if "cache" in arguments else "past_key_values"  # its name in earlier Transformers
-        self.is_recurrent: bool = model._is_stateful
+        self.has_plain_cache = all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
         # Without a cache, Transformers looks for packed rows: that waits for the GPU, or in a CUDA graph rules out
-        # flash attention. A recurrent model's cache is changed in place, which autograd does not allow.
-        self._uses_cache = device.type == "cuda" and not self.is_recurrent
+        # flash attention. Other kinds of cache may be changed in place, which autograd does not allow.
+        self._uses_cache = (
+            device.type == "cuda" and self.has_plain_cache and model.config._attn_implementation == "sdpa"
+        )
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Summed over the targets that are not -1."""

@@ -53,7 +53,7 @@ class TorchPredictor:
         check_length(position + tokens.size if tokens.size else 0, self._seq_len)
         check_tokens(tokens, self._vocab_size)
         # Not every cache can be cut back, and a recurrent one takes a token at a time. Then the text is read again.
-        goes_on = position == len(self._decoded) and (tokens.size == 1 or not self._network.is_recurrent)
+        goes_on = position == len(self._decoded) and (tokens.size == 1 or self._network.has_plain_cache)
         cache, self._cache = self._cache if goes_on else None, None
         text = [*self._decoded[:position], *tokens.tolist()]
         unread = torch.tensor(text[0 if cache is None else position :], device=self._device)

@@ -1,0 +1,178 @@
+"""Choosing an engine and devices, with a stand-in for NVIDIA's driver."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from swarm.api.training import node_options
+from swarm.engines import devices
+from swarm.engines.choice import choose_engine
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture, Lora
+from swarm.node import capacity
+from swarm.node.capacity import Resources, place_workers
+from swarm.recipe import build_recipe
+
+TINY, BASE = build_recipe(), build_recipe(model="base")
+LLAMA = TINY.architecture
+GPT2 = Architecture('{"vocab_size": 9}', why_not_native="it is a gpt2", other_parameters=(("wte.weight", (9, 4)),))
+CARDS = [("A100", "GPU-aa11", 40 * 10**9), ("T4", "GPU-bb22", 15 * 10**9), ("GTX 1060", "GPU-bb33", 3 * 10**9)]
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    monkeypatch.setattr(
+        os, "environ", {k: v for k, v in os.environ.items() if not k.startswith(("CUDA_", "SWARM_ISA"))}
+    )
+    monkeypatch.setattr(devices, "cuda_gpus", list)
+    monkeypatch.setattr(devices, "apple_gpus", list)
+    monkeypatch.setattr(
+        capacity, "machine", SimpleNamespace(available_memory=lambda: 16 * 10**9, usable_cpus=lambda: 16)
+    )
+
+
+@pytest.fixture
+def cards(monkeypatch, machine, cuda_gpus=devices.cuda_gpus):
+    def by_index(index):
+        if index >= len(CARDS):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        return CARDS[index]
+
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(CARDS),
+        "nvmlDeviceGetHandleByIndex": by_index,
+        "nvmlDeviceGetName": lambda card: card[0],
+        "nvmlDeviceGetUUID": lambda card: card[1],
+        "nvmlDeviceGetMemoryInfo": lambda card: pynvml.c_nvmlMemory_t(free=card[2]),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(pynvml, name, answer)
+    monkeypatch.setattr(devices, "cuda_gpus", cuda_gpus)
+    monkeypatch.setattr(devices, "torch_has_cuda", lambda: True)
+
+
+@pytest.mark.parametrize(
+    ("visible", "names"),
+    [
+        (None, ["A100", "T4", "GTX 1060"]),
+        ("", []),
+        ("-1", []),
+        ("2, 0", ["GTX 1060", "A100"]),
+        ("1,7,0", ["T4"]),
+        ("GPU-bb2,GPU-aa11", ["T4", "A100"]),
+        ("GPU-bb", []),
+    ],
+)
+def test_gpus_are_numbered_among_those_that_cuda_shows(cards, visible, names):
+    if visible is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    choice = choose_engine(LLAMA)
+    assert [(gpu.device, gpu.name) for gpu in choice.gpus] == [(f"cuda:{n}", name) for n, name in enumerate(names)]
+    assert choice.engine == ("torch" if names else "native")
+
+
+def test_each_chosen_gpu_gets_one_worker(cards):
+    def devices_for(**resources):
+        placement = place_workers(LLAMA, TINY, Resources(**resources))
+        return [placement.device(worker) for worker in range(placement.workers)]
+
+    assert devices_for() == devices_for(workers=8) == ["cuda:0", "cuda:1", "cuda:2"]
+    assert devices_for(workers=1) == ["cuda:0"]
+    assert devices_for(gpus=(2, 1)) == ["cuda:2", "cuda:1"]
+    assert devices_for(device="cpu") == devices_for(engine="native") == ["cpu"] * 16
+    with pytest.raises(SwarmError, match=r"names GPU 3, but .* 0 \(A100\), 1 \(T4\)"):
+        devices_for(gpus=(3,))
+
+
+def test_a_gpu_too_small_for_every_weight_may_still_take_lora(cards):
+    with pytest.raises(SwarmError, match=r"on cuda:2 \(GTX 1060\), and 3.* GB is free.*LoRA"):
+        place_workers(BASE.architecture, BASE, Resources(gpus=(2,)))
+    assert place_workers(Architecture.llama(BASE.shape, Lora(8, 16)), BASE, Resources(gpus=(2,))).workers == 1
+
+
+def test_memory_limits_the_workers_of_either_engine_and_torch_uses_the_cpus_that_are_left():
+    def place(architecture, engine):
+        return place_workers(architecture, BASE, Resources(engine=engine))
+
+    native, torch = place(BASE.architecture, "native"), place(BASE.architecture, "torch")
+    assert 1 <= torch.workers < native.workers < 16
+    assert (native.threads, torch.threads) == (1, 16 // torch.workers)
+    lora = Architecture.llama(BASE.shape, Lora(8, 16))
+    assert place(lora, "native").workers > native.workers
+    assert place(lora, "torch").workers > torch.workers
+
+
+@pytest.mark.parametrize(
+    ("lacks", "cause"), [("has_torch", r"swarmtrain\[torch\]"), ("torch_has_cuda", "without CUDA")]
+)
+def test_a_gpu_that_cannot_be_used_is_mentioned_or_if_asked_for_refused(cards, monkeypatch, lacks, cause):
+    monkeypatch.setattr(devices, lacks, lambda: False)
+    choice = choose_engine(LLAMA)
+    assert choice.engine == "native"
+    assert "A100 stays idle" in choice.remark
+    with pytest.raises(SwarmError, match=cause):
+        choose_engine(LLAMA, device="cuda")
+
+
+def test_a_zero_gpu_space_trains_on_its_cpus(cards):
+    os.environ["SPACES_ZERO_GPU"] = "true"
+    assert choose_engine(LLAMA).engine == "native"
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [(LLAMA, "no such C compiler"), (GPT2, "it is a gpt2")])
+def test_torch_stands_in_for_the_core_and_says_why(monkeypatch, architecture, cause):
+    os.environ["CC"] = "no-such-compiler"
+    choice = choose_engine(architecture)
+    assert (choice.engine, choice.device) == ("torch", "cpu")
+    assert cause in choice.remark
+    with pytest.raises(SwarmError, match=cause):
+        choose_engine(architecture, engine="native")
+    monkeypatch.setattr(devices, "has_torch", lambda: False)
+    with pytest.raises(SwarmError, match=rf"{cause}.*swarmtrain\[torch\]"):
+        choose_engine(architecture)
+
+
+@pytest.mark.parametrize(("device", "cause"), [("cuda", "No NVIDIA GPU"), ("mps", "Apple silicon")])
+def test_a_device_that_is_not_there_is_refused(device, cause):
+    with pytest.raises(SwarmError, match=cause):
+        choose_engine(LLAMA, device=device)
+
+
+@pytest.mark.parametrize("gpus", ["1,0", " 1, 0, ", "1 0", [1, 0]], ids=repr)
+def test_options_are_taken_as_people_type_them(gpus):
+    assert node_options(gpus=gpus, device="CUDA", engine="Torch").resources == Resources(None, "torch", "cuda", (1, 0))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"device": "gpu"}, "one of: auto, cpu, cuda, mps"),
+        ({"engine": "c"}, "one of: auto, native, torch"),
+        *(({"gpus": gpus}, "each GPU's number once") for gpus in ("", "all", "0,0", "-1", [0.5])),
+        ({"gpus": "0", "device": "cpu"}, "does not go with --device cpu"),
+        ({"engine": "native", "device": "cuda"}, "only on CPUs"),
+    ],
+    ids=str,
+)
+def test_senseless_options_are_refused(options, cause):
+    with pytest.raises(SwarmError, match=cause):
+        node_options(**options)
+
+
+def test_looking_for_gpus_and_training_on_the_core_import_neither_torch_nor_gradio(swarm_home):
+    program = """
+import sys, swarm.node.worker, swarm.node.node, swarm.api.boost
+from swarm.engines import choice, devices
+from swarm.recipe import build_recipe
+recipe = build_recipe()
+choice.choose_engine(recipe.architecture), devices.torch_has_cuda()
+choice.make_engine(recipe.architecture, recipe.optimizer, 8, 1)
+print({"torch", "transformers", "gradio"} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
