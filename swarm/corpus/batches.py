@@ -35,6 +35,8 @@ class Batches:
     def __init__(self, shards: Sequence[Shard], folder: Path, *, seq_len: int, rows: int, seed: str) -> None:
         if not shards or min(shard.tokens for shard in shards) <= seq_len:
             raise SwarmError(f"The run's data is too short for windows of {seq_len:,} tokens. Lower train.seq_len.")
+        if any(shard.row_length not in (None, seq_len) for shard in shards):
+            raise SwarmError(f"The run's chats were not packed for windows of {seq_len:,} tokens. Create a new run.")
         self._shards = list(shards)
         self._folder = folder
         self._seq_len = seq_len
@@ -54,7 +56,7 @@ class Batches:
             count = min(self._rows - filled, self._count_windows(self._shard_of(visit)) - first)
             windows[filled : filled + count] = self._read(visit, first, count)
             filled += count
-        return Batch(windows[:, :-1].copy(), windows[:, 1:].copy())
+        return _as_batch(windows)
 
     def upcoming(self, index: int) -> list[Shard]:
         """The shard that batch `index` reads and the next one; a single shard if they are the same."""
@@ -73,7 +75,7 @@ class Batches:
         order, _ = self._plan_pass(passes)
         return order[turn]
 
-    def _read(self, visit: int, first: int, count: int) -> NDArray[np.unsignedinteger]:
+    def _read(self, visit: int, first: int, count: int) -> NDArray[np.integer]:
         shard = self._shard_of(visit)
         try:
             tokens = self._tokens(shard)
@@ -92,6 +94,8 @@ class Batches:
         return present[visit % len(present)]
 
     def _count_windows(self, shard: Shard) -> int:
+        if shard.row_length:
+            return (shard.tokens - 1) // shard.row_length
         # One fewer than would fit, which leaves room for any offset.
         return max(1, shard.tokens // self._seq_len - 1)
 
@@ -102,10 +106,10 @@ class Batches:
     def _draw_window_starts(self, shard: Shard, visit: int) -> NDArray[np.int64]:
         random = self._random("visit", visit)
         windows = self._count_windows(shard)
-        offset = int(random.integers(shard.tokens - windows * self._seq_len))
+        offset = 0 if shard.row_length else int(random.integers(shard.tokens - windows * self._seq_len))
         return offset + random.permutation(windows) * self._seq_len
 
-    def _map_shard(self, shard: Shard) -> NDArray[np.unsignedinteger]:
+    def _map_shard(self, shard: Shard) -> NDArray[np.integer]:
         path, dtype = self._folder / shard.filename, stored_dtype(shard.dtype)
         if path.stat().st_size != shard.tokens * dtype.itemsize:
             raise SwarmError(f"{path} is damaged: it has the wrong size. Delete it, then run the same command again.")
@@ -121,8 +125,14 @@ def scoring_batch(tokens: Tokens, seq_len: int, limit: int | None = None) -> Bat
     windows = len(range(0, len(tokens) - 1, seq_len))
     kept = windows if limit is None else min(windows, max(1, round(limit / seq_len)))
     chosen = np.arange(kept) * windows // max(kept, 1)
-    positions = chosen[:, None] * seq_len + np.arange(seq_len)
-    scored = positions + 1 < len(tokens)
-    inputs = np.where(scored, tokens.take(positions, mode="clip"), 0)
-    targets = np.where(scored, tokens.take(positions + 1, mode="clip").astype(np.int32), NO_TARGET)
-    return Batch(inputs.astype(np.int32), targets)
+    positions = chosen[:, None] * seq_len + np.arange(seq_len + 1)
+    windows_read = tokens.take(positions, mode="clip").astype(np.int32)
+    batch = _as_batch(windows_read)
+    past_the_end = positions[:, 1:] >= len(tokens)
+    batch.inputs[past_the_end], batch.targets[past_the_end] = 0, NO_TARGET
+    return batch
+
+
+def _as_batch(windows: Tokens) -> Batch:
+    inputs = windows[:, :-1]
+    return Batch(np.maximum(inputs, ~inputs), np.maximum(windows[:, 1:], NO_TARGET))

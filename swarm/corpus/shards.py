@@ -1,4 +1,8 @@
-"""A shard: a raw little-endian token array, named by its hash."""
+"""A shard: a raw little-endian token array, named by its hash.
+
+A shard with chats is rows of `row_length` tokens and one more at the end. There, a token that is read but not scored
+is kept as `~id`, which is negative.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,7 @@ from swarm.errors import SwarmError
 if TYPE_CHECKING:
     from swarm.model.layout import Tokens
 
-TokenType = Literal["uint16", "uint32"]
+TokenType = Literal["uint16", "uint32", "int32"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Shard:
     sha256: str
     tokens: int
     dtype: TokenType
+    row_length: int | None = None
 
     def __post_init__(self) -> None:
         # The hash comes from a store and becomes a path.
@@ -33,7 +38,7 @@ class Shard:
         return f"{self.sha256}.bin"
 
 
-def stored_dtype(name: TokenType) -> np.dtype[np.unsignedinteger]:
+def stored_dtype(name: TokenType) -> np.dtype[np.integer]:
     return np.dtype(name).newbyteorder("<")
 
 

@@ -1,5 +1,6 @@
-"""Training a byte-level BPE tokenizer, and turning text into tokens and back."""
+"""Training a byte-level BPE tokenizer, and turning text into tokens and back with any tokenizer."""
 
+import codecs
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
@@ -7,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from swarm.corpus.literal import literal_twin
+from swarm.corpus.spec import END_OF_TEXT as END_OF_TEXT
+from swarm.corpus.spec import SPECIAL_TOKENS, TokenizerSpec
+from swarm.corpus.spelling import spell_tokens
 from swarm.errors import SwarmError
 from swarm.model.layout import Tokens
 
-END_OF_TEXT = "<|endoftext|>"
-SPECIAL_TOKENS = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
 MIN_VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
 
 # Without a cap, a long run of one character spends the vocabulary on ever longer copies of itself.
@@ -45,43 +48,82 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> bytes:
 
 
 class TextCodec:
-    def __init__(self, tokenizer_json: bytes) -> None:
-        self._json = tokenizer_json
-        self._tokenizer = Tokenizer.from_buffer(tokenizer_json)
-        self.end_of_text: int = self._tokenizer.get_vocab()[END_OF_TEXT]
-        self.size: int = self._tokenizer.get_vocab_size()
+    def __init__(self, spec: TokenizerSpec | bytes) -> None:
+        """Bare bytes are the tokenizer.json of a tokenizer that we trained."""
+        self.spec = TokenizerSpec(spec) if isinstance(spec, bytes) else spec
+        self._tokenizer = Tokenizer.from_buffer(self.spec.tokenizer_json)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        vocabulary = self._tokenizer.get_vocab()
+        self.end_of_text: int = vocabulary[self.spec.end_of_text]
+        self.size: int = max(vocabulary.values()) + 1
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_ids: dict[str, int] = {entry.content: token for token, entry in added.items() if entry.special}
+        # What the model expects before a text, such as Llama's <s>.
+        self.start_tokens = [token for token in self.encode("") if token != self.end_of_text]
 
     def encode(self, text: str) -> list[int]:
         """Encode a prompt. As in Transformers, the name of a special token stands for that token."""
         return list(self._tokenizer.encode(text).ids)
 
     def encode_literally(self, texts: list[str]) -> list[list[int]]:
-        """Encode training text, on all cores. The name of a special token stays text."""
-        return [encoding.ids for encoding in self._literal_tokenizer.encode_batch_fast(texts)]
+        """Encode training text, on all cores. The name of a special token stays text, and none is added."""
+        return [encoding.ids for encoding in self.literal_tokenizer.encode_batch_fast(texts)]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=False))
+        return "".join(map(self.stream(opening=True), ids))
 
-    def stream(self) -> Callable[[int], str]:
-        """A function from each next token to the text that it completes: "" in the middle of a character."""
-        decoder = decoders.DecodeStream(skip_special_tokens=False)
-        return lambda token: decoder.step(self._tokenizer, int(token)) or ""
+    def stream(self, *, opening: bool = False) -> Callable[[int], str]:
+        """A function from each next token to the text that it completes: "" in the middle of a character.
+
+        Bytes that form no character are left out. With `opening`, so is the space that SentencePiece puts first.
+        """
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        unwanted = b" " if opening and self._adds_a_space else b""
+
+        def step(token: int) -> str:
+            nonlocal unwanted
+            spelling = self._spellings[token] if 0 <= token < self.size else b""
+            spelling, unwanted = spelling.removeprefix(unwanted), b""
+            return decoder.decode(spelling)
+
+        return step
 
     def count_bytes(self, tokens: Tokens) -> int:
-        """The UTF-8 bytes that `tokens` stand for. Special tokens and padding (-1) stand for none."""
-        return int(self._token_bytes[tokens[tokens >= 0]].sum())
+        """The UTF-8 bytes that `tokens` stand for. Special tokens and unscored places (negative) stand for none."""
+        count = int(self._token_bytes[tokens[tokens >= 0]].sum())
+        if self._adds_a_space:
+            follows_a_mark = np.isin(tokens[..., :-1], [self.end_of_text, *self.start_tokens])
+            first_tokens = tokens[..., 1:][follows_a_mark].tolist()
+            count -= sum(token >= 0 and self._spellings[token].startswith(b" ") for token in first_tokens)
+        return count
 
     @cached_property
-    def _literal_tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer.from_buffer(self._json)
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def longest_token(self) -> int:
+        """In bytes."""
+        return max(map(len, self._spellings))
+
+    @cached_property
+    def literal_tokenizer(self) -> Tokenizer:
+        return literal_twin(self._tokenizer)
+
+    @cached_property
+    def splits_like_gpt2(self) -> bool:
+        splitter = self._tokenizer.pre_tokenizer
+        is_plain = isinstance(splitter, pre_tokenizers.ByteLevel) and not splitter.add_prefix_space
+        return is_plain and self._tokenizer.normalizer is None
+
+    @cached_property
+    def _adds_a_space(self) -> bool:
+        ids = self._tokenizer.encode("a", add_special_tokens=False).ids
+        return b"".join(self._spellings[token] for token in ids).startswith(b" ")
+
+    @cached_property
+    def _spellings(self) -> list[bytes]:
+        return spell_tokens(self._tokenizer, self.size)
 
     @cached_property
     def _token_bytes(self) -> NDArray[np.int64]:
-        lengths = np.zeros(self.size, np.int64)
-        # A byte-level vocabulary spells each byte as one character.
-        for spelling, token in self._tokenizer.get_vocab().items():
-            lengths[token] = len(spelling)
-        lengths[list(self._tokenizer.get_added_tokens_decoder())] = 0
+        lengths = np.fromiter(map(len, self._spellings), np.int64)
+        lengths[list(self.special_ids.values())] = 0
         return lengths

@@ -2,9 +2,10 @@
 
 import codecs
 import io
+from pathlib import PurePath
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from swarm.recipe.fields import Section
 
@@ -17,6 +18,16 @@ def _encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _as_name(value: object) -> object:
+    """A column may be called 2024, and a tokenizer may be given as a Path."""
+    return str(value) if isinstance(value, int | PurePath) else value
+
+
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_name)]
+
+
 class DataSettings(Section):
     sources: tuple[str, ...] = ()
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    text_column: Name | None = None
+    tokenizer: Name | None = None

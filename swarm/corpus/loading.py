@@ -1,0 +1,110 @@
+"""Loading someone else's tokenizer, without Transformers."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from swarm.corpus.hub import fetch_model_files
+from swarm.corpus.spec import TokenizerSpec
+from swarm.errors import SwarmError
+from swarm.files import user_path
+
+_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"]  # the first that exists counts
+_COMPANIONS = ["merges.txt", "tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja"]
+_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|end▁of▁sentence|>", "[SEP]")
+_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
+_CHOICES = "Give a Hub id, a model's folder, a tokenizer.json or a SentencePiece model."
+
+
+def load_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> TokenizerSpec:
+    """From a Hub id, a model's folder, a tokenizer.json or a SentencePiece model."""
+    path = user_path(name)
+    if not os.path.exists(path):  # noqa: PTH110 (never raises)
+        repo = os.fspath(name).removeprefix("hf://")
+        if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo) or repo.endswith((".json", ".model")):
+            raise SwarmError(f"There is no tokenizer {os.fspath(name)!r} (looked from {Path.cwd()}). {_CHOICES}")
+        path = fetch_model_files(repo, revision, _VOCABULARIES + _COMPANIONS)
+    file = next((path / name for name in _VOCABULARIES if (path / name).is_file()), None) if path.is_dir() else path
+    if file is None:
+        raise SwarmError(f"{name} has no tokenizer.json or tokenizer.model. {_CHOICES}")
+    try:
+        # Under another name, a file is not the tokenizer that the files beside it describe.
+        return _load(file, with_companions=file.name in _VOCABULARIES)
+    except SwarmError:
+        raise
+    except Exception as error:  # `tokenizers` raises plain Exceptions
+        raise SwarmError(f"Cannot use {name} as a tokenizer ({error!s:.200}). {_CHOICES}") from error
+
+
+def _load(file: Path, *, with_companions: bool) -> TokenizerSpec:
+    def companion(name: str) -> str | None:
+        path = file.with_name(name)
+        return path.read_text("utf-8-sig") if with_companions and path.is_file() else None
+
+    config, token_map, model_config = (
+        json.loads(companion(name) or "{}")
+        for name in ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+    )
+    content, names = _read_vocabulary(file, config)
+    tokenizer = Tokenizer.from_buffer(content)
+    for role in _ROLES:
+        token = model_config.get(f"{role}_id")
+        if role not in names and isinstance(token, int) and token >= 0 and (name := tokenizer.id_to_token(token)):
+            names[role] = name
+        if given := config.get(role) or token_map.get(role):
+            names[role] = given["content"] if isinstance(given, dict) else given
+    if "eos_token" not in names:
+        names["eos_token"] = _usual_end(tokenizer, file)
+    if _add_missing_tokens(tokenizer, config, names):
+        content = tokenizer.to_str().encode()
+    template = companion("chat_template.jinja") or config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return TokenizerSpec(content, names, template)
+
+
+def _read_vocabulary(file: Path, config: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    """A tokenizer.json, and the special tokens that the file itself names."""
+    names: dict[str, str] = {}
+    if file.name == "vocab.json":
+        tokenizer = Tokenizer(models.BPE.from_file(str(file), str(file.with_name("merges.txt"))))
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=config.get("add_prefix_space", False))
+        tokenizer.decoder = decoders.ByteLevel()
+    elif file.suffix.lower() == ".json":
+        return file.read_text("utf-8-sig").encode(), names
+    else:
+        from swarm.corpus.sentencepiece_model import convert_sentencepiece
+
+        tokenizer, names = convert_sentencepiece(file.read_bytes(), add_start=config.get("add_bos_token", True))
+    return tokenizer.to_str().encode(), names
+
+
+def _usual_end(tokenizer: Tokenizer, file: Path) -> str:
+    for name in _USUAL_ENDS:
+        if tokenizer.token_to_id(name) is not None:
+            return name
+    raise SwarmError(
+        f"{file} does not say which token ends a text. Put it in a folder as tokenizer.json, beside a "
+        'tokenizer_config.json such as {"eos_token": "</s>"}.'
+    )
+
+
+def _add_missing_tokens(tokenizer: Tokenizer, config: dict[str, Any], names: dict[str, str]) -> bool:
+    """As Transformers does, add the tokens that only the config lists, and make the named ones special."""
+    present = {entry.content: entry.special for entry in tokenizer.get_added_tokens_decoder().values()}
+    listed = sorted(config.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
+    missing = [
+        AddedToken(entry["content"], **{flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry})
+        for _, entry in listed
+        if entry["content"] not in present
+    ]
+    present |= {token.content: token.special for token in missing}
+    ordinary = [name for name in names.values() if not present.get(name)]
+    tokenizer.add_tokens(missing)
+    tokenizer.add_special_tokens(ordinary)
+    return bool(missing or ordinary)

@@ -1,0 +1,21 @@
+"""Everything that defines how a model's text becomes tokens."""
+
+from dataclasses import dataclass, field
+
+END_OF_TEXT = "<|endoftext|>"
+# What a tokenizer that we train reserves.
+SPECIAL_TOKENS = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
+
+
+@dataclass(frozen=True)
+class TokenizerSpec:
+    tokenizer_json: bytes = field(repr=False)
+    # Under Transformers' keys. Only eos_token must be there.
+    special_tokens: dict[str, str] = field(
+        default_factory=lambda: dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
+    )
+    chat_template: str | None = None
+
+    @property
+    def end_of_text(self) -> str:
+        return self.special_tokens["eos_token"]
