@@ -14,4 +14,5 @@ def swarm_home(tmp_path_factory):
     """Keeps tests out of the user's own folders. One for the session, so that the core compiles once."""
     home = tmp_path_factory.mktemp("home")
     os.environ["SWARM_HOME"] = str(home)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the same tests on a machine with a GPU
     return home
