@@ -1,7 +1,9 @@
 """This package's own source, for machines that cannot install it by name."""
 
 import importlib.metadata
+import io
 import tomllib
+import zipfile
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,7 @@ from packaging.version import Version
 
 from swarm.errors import SwarmError
 from swarm.home import bundled_folder
+from swarm.run.run import Run
 
 DISTRIBUTION = "swarmtrain"
 
@@ -35,6 +38,20 @@ def source_files() -> dict[str, bytes]:
         return {name: path.read_bytes() for name, path in paths.items()}
     except OSError as error:
         raise SwarmError(f"Cannot read {error.filename}: {error.strerror}. Install swarmtrain again.") from None
+
+
+def source_archive() -> bytes:
+    """The same files as a zip that Python can import from. The same source gives the same bytes."""
+    with io.BytesIO() as buffer:
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, content in source_files().items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()
+
+
+def extras_for(run: Run, *, wants_torch: bool) -> list[str]:
+    needed = {"s3": run.store.address.startswith("s3://"), "torch": wants_torch or run.architecture.shape is None}
+    return [extra for extra, is_needed in needed.items() if is_needed]
 
 
 def requirements(extras: Collection[str] = ()) -> list[Requirement]:

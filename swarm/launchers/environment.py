@@ -1,11 +1,16 @@
 """The environment that a node elsewhere needs to join a run."""
 
+import hashlib
+import json
 import logging
 import os
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from huggingface_hub import constants, get_token
+
 from swarm.errors import SwarmError
+from swarm.stores.hub_errors import missing_token
 
 log = logging.getLogger(__name__)
 
@@ -18,22 +23,45 @@ class Environment:
     secrets: dict[str, str] = field(repr=False)
 
 
-def check_is_shared(address: str) -> None:
-    if not address.startswith(("hf://", "s3://")):
+def is_folder(address: str) -> bool:
+    return not address.startswith(("hf://", "s3://"))
+
+
+def check_is_shared(address: str, who: str) -> None:
+    if is_folder(address):
         raise SwarmError(
-            f"{address} is a folder on this machine, which a Space cannot reach. "
+            f"{address} is a folder on this machine, which {who} cannot reach. "
             "Create the run on the Hub with `swarm init hf://owner/repo`, or in S3, and launch that."
         )
 
 
-def node_environment(address: str, hub_token: str, workers: int | None) -> Environment:
+def fingerprint(settings: object, *, salt: str) -> str:
+    """Tells that a running node needs no restart. A slow hash, since it may be public and a key in it may be short."""
+    return hashlib.pbkdf2_hmac("sha256", json.dumps(settings, sort_keys=True).encode(), salt.encode(), 600_000).hex()
+
+
+def store_keys(address: str) -> dict[str, str]:
     """A node gets the keys to its own store and no others."""
+    if is_folder(address):
+        return {}
+    return _aws_settings() if address.startswith("s3://") else _hub_settings()
+
+
+def hub_endpoint(address: str) -> dict[str, str]:
+    """A token for a private Hub must not be sent to the public one."""
+    return {"HF_ENDPOINT": constants.ENDPOINT} if address.startswith("hf://") else {}
+
+
+def space_environment(address: str, workers: int | None) -> Environment:
     variables = {"SWARM_STORE": address} | ({"SWARM_WORKERS": str(workers)} if workers else {})
-    secrets = _aws_settings() if address.startswith("s3://") else _hub_settings(hub_token)
-    return Environment(variables, secrets | {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)})
+    passed_on = {name: os.environ[name] for name in _PASSED_ON if os.environ.get(name)}
+    return Environment(variables, store_keys(address) | passed_on)
 
 
-def _hub_settings(token: str) -> dict[str, str]:
+def _hub_settings() -> dict[str, str]:
+    token = get_token()
+    if token is None:
+        raise missing_token("Launching a node")
     if not os.environ.get("HF_TOKEN"):
         log.warning(
             "The nodes get the token of your login. One from a browser login expires, and they cannot renew it: "

@@ -3,13 +3,19 @@
 An entry is written before the thing it names is made. So nothing runs unlisted, but an entry may name nothing.
 """
 
-import json
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
-from swarm.run.run import Run
+from pydantic import BaseModel
+
+from swarm.run.paths import RUN_FILE
 from swarm.stores import Store
 
+# An ssh destination, a Slurm cluster's name, a Ray cluster's address or a Hub account. Never an option or a path.
+PLACE = re.compile(r"\w[\w.@:+-]{0,199}", re.ASCII)
+_NUMBERED = re.compile(rf"({PLACE.pattern})/([1-9][0-9]{{0,3}})", re.ASCII)
 _FOLDER = "launched"
 _SUFFIX = ".json"
 
@@ -21,24 +27,78 @@ class Launched:
     kind: str
     name: str
     state: str
-    hardware: str | None
-    dollars_per_hour: float | None  # while it runs; None if its provider gives no price
-    url: str | None
+    hardware: str | None = None
+    dollars_per_hour: float | None = None  # while it runs; None if its provider gives no price
+    url: str | None = None
+    log: str | None = None
+    note: str | None = None  # why it failed, what it waits for, or why its state is unknown
 
 
-def enter(run: Run, kind: str, names: Collection[str]) -> None:
-    run.store.put({_path(kind, name): json.dumps({"run_id": run.id, "name": name}).encode() for name in names})
+class Entry(BaseModel):
+    """Only ever shown or compared."""
+
+    format: int = 1
+    run_id: str
+    name: str
+    digest: str | None = None  # of all that it was launched with
+    stop: bool = False
 
 
-def strike(store: Store, kind: str, names: Collection[str]) -> None:
-    store.delete([_path(kind, name) for name in names])
+@dataclass(frozen=True, order=True)
+class Seat:
+    """Where a node that is not a Space runs."""
+
+    kind: str
+    place: str
+    number: int
+
+    @property
+    def key(self) -> str:
+        return f"{self.place}/{self.number}"
+
+    @property
+    def path(self) -> str:
+        return path_of(self.kind, self.key)
 
 
-def entries(store: Store, kind: str) -> list[str]:
+def enter(store: Store, entries: Mapping[str, Entry]) -> None:
+    """By path."""
+    if entries:
+        store.put({path: entry.model_dump_json(exclude_none=True).encode() for path, entry in entries.items()})
+
+
+def strike(store: Store, paths: Collection[str]) -> None:
+    if paths:
+        store.delete(paths)
+
+
+def keys(store: Store, kind: str) -> list[str]:
     """They come from the store, so check each before using it."""
-    folder = f"{_FOLDER}/{kind}"
-    return [path[len(folder) + 1 : -len(_SUFFIX)] for path in store.list(folder) if path.endswith(_SUFFIX)]
+    start = f"{_FOLDER}/{kind}/"
+    found = (path for path in store.list(_FOLDER) if path.startswith(start) and path.endswith(_SUFFIX))
+    return [path[len(start) : -len(_SUFFIX)] for path in found]
 
 
-def _path(kind: str, name: str) -> str:
-    return f"{_FOLDER}/{kind}/{name}{_SUFFIX}"
+def seats(store: Store, kind: str, run_id: str) -> dict[Seat, Entry]:
+    """Without any whose path no launcher could have written."""
+    matches = filter(None, map(_NUMBERED.fullmatch, keys(store, kind)))
+    found = sorted(Seat(kind, match[1], int(match[2])) for match in matches)
+    return {seat: _parse(store.get(seat.path)) or Entry(run_id=run_id, name=seat.key) for seat in found}
+
+
+def is_wanted(store: Store, path: str) -> bool:
+    content = store.get(path)
+    if content is None:
+        return store.get(RUN_FILE) is None  # then the whole store is missing, as when a disk is not mounted
+    entry = _parse(content)
+    return not (entry and entry.stop)
+
+
+def path_of(kind: str, key: str) -> str:
+    return f"{_FOLDER}/{kind}/{key}{_SUFFIX}"
+
+
+def _parse(content: bytes | None) -> Entry | None:
+    with suppress(ValueError):
+        return Entry.model_validate_json(content or b"")
+    return None

@@ -1,5 +1,6 @@
 """Nodes on Hugging Face Spaces: starting, listing and stopping them."""
 
+import functools
 import itertools
 import logging
 import re
@@ -12,8 +13,10 @@ from huggingface_hub import SpaceRuntime
 
 from swarm.errors import SwarmError
 from swarm.launchers import roster
-from swarm.launchers.environment import Environment, node_environment
-from swarm.launchers.roster import Launched
+from swarm.launchers.bundle import extras_for
+from swarm.launchers.environment import Environment, space_environment
+from swarm.launchers.hub_account import has_gpu
+from swarm.launchers.roster import Entry, Launched
 from swarm.launchers.space_account import SpaceAccount
 from swarm.launchers.space_files import MARK_FILE, Mark, mark_for, space_files
 from swarm.run.run import Run
@@ -46,17 +49,22 @@ def launch_spaces(
 ) -> list[Launched]:
     """Returns every Space of the run, since all of them cost money."""
     address = run.store.address
-    environment = node_environment(address, account.token, workers)
+    environment = space_environment(address, workers)
     if urlsplit(environment.secrets.get("AWS_ENDPOINT_URL", "")).port not in _OPEN_PORTS:
         log.warning("A Space reaches only ports 80, 443 and 8080, and your S3 server is on another.")
-    files = space_files(address)
-    mark = mark_for(address, run.id, files, environment)
-    deployment = _Deployment(account, environment, files, mark, hardware, public)
+
+    @functools.cache
+    def deployment_for(wants_torch: bool) -> _Deployment:
+        files = space_files(extras_for(run, wants_torch=wants_torch))
+        return _Deployment(account, environment, files, mark_for(address, run.id, files, environment), hardware, public)
+
     earlier = {space.name: space for space in _listed(run.store, account)}
     chosen = dict(itertools.islice(_candidates(account, address, earlier), count))
-    roster.enter(run, KIND, chosen)  # also shows that the nodes' keys may write to the store
+    # This also shows that the nodes' keys may write to the store.
+    roster.enter(run.store, {roster.path_of(KIND, name): Entry(run_id=run.id, name=name) for name in chosen})
     runtimes = {name: space.runtime for name, space in earlier.items()}
     for done, (name, space) in enumerate(chosen.items()):
+        deployment = deployment_for(has_gpu(hardware or (_hardware(space.runtime) if space else None)))
         try:
             runtimes[name] = deployment.update(space) if space else deployment.create(name)
         except SwarmError as error:
@@ -67,7 +75,7 @@ def launch_spaces(
 
 
 def list_spaces(store: Store) -> list[Launched]:
-    if not roster.entries(store, KIND):  # then no token is needed
+    if not roster.keys(store, KIND):  # then no token is needed
         return []
     account = SpaceAccount()
     return [_describe(account, space.name, space.runtime) for space in _listed(store, account)]
@@ -88,7 +96,7 @@ def stop_spaces(store: Store, *, delete: bool) -> list[Launched]:
         except SwarmError as error:
             failures.append(f"{name} may still be running: {error}")
     if delete:
-        roster.strike(store, KIND, [space.name for space in stopped])
+        roster.strike(store, [roster.path_of(KIND, space.name) for space in stopped])
     if failures:
         raise SwarmError("\n".join([*failures, f"{len(stopped)} other(s) did stop."]))
     return stopped
@@ -169,7 +177,7 @@ def _our_mark(account: SpaceAccount, name: str, address: str) -> Mark | None:
 
 
 def _names(store: Store) -> list[str]:
-    names = [name for name in roster.entries(store, KIND) if HUB_REPO.fullmatch(f"//{name}")]
+    names = [name for name in roster.keys(store, KIND) if HUB_REPO.fullmatch(f"//{name}")]
     return sorted(names, key=lambda name: (len(name), name))  # so that 10 follows 9
 
 
@@ -197,7 +205,7 @@ def _find_listed(account: SpaceAccount, name: str, address: str) -> _Space | Non
 def _stop(account: SpaceAccount, space: _Space, *, delete: bool) -> Launched:
     if delete:
         account.delete(space.name)
-        return Launched(KIND, space.name, "deleted", None, None, None)
+        return Launched(KIND, space.name, "deleted")
     if space.runtime.stage != "PAUSED":
         account.pause(space.name)
     return replace(_describe(account, space.name, space.runtime), state="paused")

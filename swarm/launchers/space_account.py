@@ -1,59 +1,27 @@
-"""One account's Spaces on the Hub, call by call, with every failure turned into a message for the user."""
+"""One account's Spaces on the Hub, call by call."""
 
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, SpaceHardware, SpaceRuntime, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, SpaceHardware, SpaceRuntime
+from huggingface_hub._jobs_api import JobHardwareInfo
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from swarm.errors import SwarmError
 from swarm.launchers.environment import Environment
+from swarm.launchers.hub_account import ZERO_GPU, HubAccount
 from swarm.launchers.space_files import MARK_FILE, Mark
 from swarm.stores.hub import MOST_OPERATIONS
-from swarm.stores.hub_client import store_call
-from swarm.stores.hub_errors import LOG_IN, explain, invalid_token, missing_token
-
-ZERO_GPU = "zero-a10g"
-_UNITS_PER_HOUR = {"second": 3600, "minute": 60, "hour": 1}
 
 
-class SpaceAccount:
-    def __init__(self) -> None:
-        token = get_token()
-        if token is None:
-            raise missing_token("Managing Spaces")
-        if not (token.isascii() and token.isprintable()):
-            raise invalid_token()
-        self.token = token
-        self._api = HfApi(token=token, library_name="swarmtrain")
-        self._secrets = {token}
-        with self._call("the Hub"):
-            who = self._api.whoami()
-        self.name: str = who["name"]
-        self._role = who.get("auth", {}).get("accessToken", {}).get("role")
+class SpaceAccount(HubAccount):
+    manages = "Spaces"
+    known_hardware = tuple(choice.value for choice in SpaceHardware)
 
-    def check_may_write(self) -> None:
-        if self._role == "read":
-            raise SwarmError(f"Your Hugging Face token is read-only, so it cannot manage Spaces. {LOG_IN}")
-
-    @cached_property
-    def prices(self) -> dict[str, float]:
-        """Dollars an hour by hardware. Empty if the Hub does not say, which must not stop anything."""
-        with suppress(SwarmError), self._call("the Hub's prices"):
-            return {
-                offer.name: offer.unit_cost_micro_usd * _UNITS_PER_HOUR[offer.unit_label] / 1e6
-                for offer in self._api.list_spaces_hardware()
-                if offer.unit_label in _UNITS_PER_HOUR
-            }
-        return {}
-
-    def check_hardware(self, hardware: str) -> None:
-        known = dict.fromkeys([*(choice.value for choice in SpaceHardware), *self.prices])
-        if hardware not in known:
-            raise SwarmError(f"--hardware is {hardware!r}, but should be one of: {', '.join(known)}.")
+    def _offers(self) -> Sequence[JobHardwareInfo]:
+        return self._api.list_spaces_hardware()
 
     def url(self, space: str) -> str:
         return f"{self._api.endpoint}/spaces/{space}"
@@ -165,18 +133,6 @@ class SpaceAccount:
             if error.response.status_code == 403:
                 advice += " A fine-grained token also needs the right to write to all of your repos."
             raise SwarmError(f"The Hub refused {space} on {hardware or 'cpu-basic'} ({reason}). {advice}") from None
-
-    @contextmanager
-    def _call(self, subject: str) -> Iterator[None]:
-        try:
-            with store_call():
-                yield
-        except Exception as error:
-            known = error if isinstance(error, SwarmError) else explain(error, subject, self._api.endpoint, self.token)
-            message = str(known)
-            for secret in self._secrets:  # the Hub may quote a value that it refuses
-                message = message.replace(secret, "***")
-            raise SwarmError(message) from None
 
 
 def _called(space: str) -> str:

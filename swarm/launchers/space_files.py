@@ -2,13 +2,12 @@
 
 import hashlib
 import importlib.metadata
-import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel
 
 from swarm.launchers.bundle import requirements, source_files
-from swarm.launchers.environment import Environment
+from swarm.launchers.environment import Environment, fingerprint
 
 MARK_FILE = "swarmtrain.json"
 APP_FILE = "space_app.py"
@@ -49,10 +48,10 @@ class Mark(BaseModel):
     secrets: list[str] = []  # only their names
 
 
-def space_files(address: str) -> dict[str, bytes]:
+def space_files(extras: Collection[str]) -> dict[str, bytes]:
     """The files that start a build come last."""
     gradio = importlib.metadata.version("gradio")
-    needed = requirements(["s3"] if address.startswith("s3://") else [])
+    needed = requirements(extras)
     # The Hub installs the header's Gradio and its own choice of `spaces`, and any other pin would conflict.
     lines = [f"gradio[oauth]=={gradio}", "spaces", *(str(each) for each in needed if each.name != "gradio")]
     return source_files() | {
@@ -66,7 +65,5 @@ def space_files(address: str) -> dict[str, bytes]:
 def mark_for(address: str, run_id: str, files: Mapping[str, bytes], environment: Environment) -> Mark:
     """Secrets cannot be read back, so only a digest can tell that a running Space needs no restart."""
     hashes = {path: hashlib.sha256(content).hexdigest() for path, content in files.items()}
-    everything = json.dumps([run_id, hashes, environment.variables, environment.secrets], sort_keys=True).encode()
-    # A slow hash, since the file may be public and an admin key may be short.
-    digest = hashlib.pbkdf2_hmac("sha256", everything, address.encode(), iterations=600_000).hex()
+    digest = fingerprint([run_id, hashes, environment.variables, environment.secrets], salt=address)
     return Mark(store=address, digest=digest, variables=[*environment.variables], secrets=[*environment.secrets])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from tests.hub import commit_routes, repo_routes, space_routes  # noqa: F401  (importing them fills ROUTES)
+from tests.hub import commit_routes, job_routes, repo_routes, space_routes  # noqa: F401  (importing them fills ROUTES)
 from tests.hub.faults import Faults
 from tests.hub.messages import ROUTES, Refusal, Reply, Request, rate_limited
 
@@ -28,6 +28,8 @@ class HubServer:
 
     def __init__(self, port=0, *, any_token=False):
         self.repos = {}
+        self.jobs = {}
+        self.run_job = None  # if set, it is called with each new Job
         self.tokens = {}
         self.faults = Faults()
         self.requests = self.faults.requests

@@ -6,6 +6,7 @@ SPACE = rf"/api/(?P<kind>space)s/{REPO_ID}"
 MICRO_DOLLARS_A_MINUTE = {"cpu-basic": 0, "cpu-upgrade": 500, "t4-small": 7000}  # made up
 
 
+@route("job-prices", "GET", "/api/jobs/hardware")
 @route("space-prices", "GET", "/api/spaces/hardware")
 def prices(hub, request):
     def offer(name, cost):

@@ -1,7 +1,11 @@
+from contextlib import suppress
+
+import psutil
 import pytest
 
 import swarm
 from swarm.stores import open_store
+from tests.launchers.nodes import AWKWARD, holders
 
 MICRO = {
     "model.hidden_size": 32,
@@ -37,3 +41,21 @@ def new_run(run_files, monkeypatch):
         return address
 
     return create
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch, swarm_home, run_files):
+    """A SWARM_HOME that has the compiled core. No node launched under `tmp_path` outlives the test."""
+    folder = tmp_path / "home"
+    folder.mkdir()
+    (folder / "cache").symlink_to(swarm_home / "cache")
+    monkeypatch.setenv("SWARM_HOME", str(folder))
+    yield folder
+    for process in holders(tmp_path):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.fixture
+def folder_store(new_run, tmp_path):
+    return new_run(str(tmp_path / AWKWARD))

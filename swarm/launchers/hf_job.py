@@ -1,0 +1,151 @@
+"""Nodes as Hugging Face Jobs. A Job is found by its labels in the token's account, never by an id from the store."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+from huggingface_hub import JobHardware, JobInfo, Volume
+from huggingface_hub._jobs_api import JobHardwareInfo
+from huggingface_hub.errors import HfHubHTTPError
+
+from swarm.errors import SwarmError
+from swarm.launchers.hub_account import HubAccount
+from swarm.launchers.remote.order import ALIVE, MARK, Order, Report
+from swarm.launchers.roster import Launched, Seat
+from swarm.launchers.site import Site
+
+log = logging.getLogger(__name__)
+
+KIND = "hf-job"
+DEFAULT_SECONDS = 24 * 3600.0  # the Hub's own limit is 30 minutes, and paid work should have one
+_SECONDS_TO_INSTALL_AND_LEAVE = 1800
+_IMAGE = "python:3.12"  # it has a C compiler
+_SOURCE_REPO = "swarmtrain-source"
+_MOUNT = "/swarmtrain"
+_RUN_LABEL, _NODE_LABEL = "swarmtrain-run", "swarmtrain-node"
+_LINES_READ = 50
+_STATES = {"SCHEDULING": "waiting", "RUNNING": "running", "COMPLETED": "finished", "ERROR": "failed"}
+_BOOT = """import hashlib, pathlib, sys
+path = pathlib.Path(sys.argv[1])
+archive = path.read_bytes()
+if hashlib.sha256(archive).hexdigest() != path.stem:
+    sys.exit(f"{path} is not the source that was launched.")
+sys.path.insert(0, str(path))
+from swarm.launchers.remote.container import run
+sys.exit(run(archive))
+"""
+
+
+class JobAccount(HubAccount, Site):
+    kind = KIND
+    poll_seconds = 5.0
+    manages = "Jobs"
+    known_hardware = tuple(choice.value for choice in JobHardware)
+
+    def __init__(self, run_id: str, archive: bytes = b"", hardware: str | None = None) -> None:
+        super().__init__()
+        self.place = self.name
+        self._run_id, self._archive, self._hardware = run_id, archive, hardware
+        self._all_jobs: list[JobInfo] = []  # as last seen
+        self._jobs: dict[str, JobInfo] = {}  # the one that counts for each node
+        self._reports: dict[Seat, Report] = {}
+
+    def look(self, seats: Sequence[Seat]) -> list[Report]:
+        with self._call("your Jobs"):
+            jobs = list(self._api.list_jobs(labels={_RUN_LABEL: self._run_id}, namespace=self.name))
+        ours = [job for job in jobs if (job.labels or {}).get(_RUN_LABEL) == self._run_id]
+        ours.sort(key=lambda job: (_is_alive(job), job.created_at.timestamp() if job.created_at else 0))
+        self._all_jobs = ours
+        self._jobs = {(job.labels or {}).get(_NODE_LABEL, ""): job for job in ours}
+        self._reports |= {seat: self._report(self._jobs.get(str(seat.number))) for seat in seats}
+        return [self._reports[seat] for seat in seats]
+
+    def start(self, seat: Seat, order: Order, secrets: Mapping[str, str]) -> None:
+        self._secrets.update(secrets.values())
+        volume, file = self._source
+        with self._call("your Jobs"):
+            try:
+                job = self._api.run_job(
+                    image=_IMAGE,
+                    command=["python3", "-P", "-c", _BOOT, f"{_MOUNT}/{file}"],
+                    # A container's runtime may expand $(NAME) in a variable, and JSON can do without that sign.
+                    env={"SWARM_ORDER": order.to_json().replace("$", r"\u0024")},
+                    secrets=dict(secrets),
+                    flavor=self._hardware,
+                    timeout=round(order.seconds or DEFAULT_SECONDS) + _SECONDS_TO_INSTALL_AND_LEAVE,
+                    name=f"swarmtrain-{self._run_id}-{seat.number}",
+                    labels={_RUN_LABEL: self._run_id, _NODE_LABEL: str(seat.number)},
+                    volumes=[volume],
+                    namespace=self.name,
+                )
+            except HfHubHTTPError as error:
+                if error.response.status_code not in (400, 402, 403, 422):
+                    raise
+                reason = (error.server_message or "no reason given").strip().partition("\n")[0].rstrip(".")
+                raise SwarmError(
+                    f"The Hub refused the Job ({reason}). Jobs need credit in your account, and a token that may "
+                    "manage them."
+                ) from None
+        log.info("Submitted %s", job.url)
+
+    def ask_to_stop(self, seats: Sequence[Seat]) -> None:
+        """The Hub promises no warning before it cancels a Job, so a node that trains is left to read the roster."""
+        self._cancel([seat for seat in seats if self._reports[seat].state not in ("running", "stopping")])
+
+    def release(self, seats: Sequence[Seat], *, for_good: bool) -> None:
+        self.look(seats)
+        self._cancel(seats)
+
+    def describe(self, seat: Seat, name: str, report: Report) -> Launched:
+        node, job = super().describe(seat, name, report), self._jobs.get(str(seat.number))
+        if job is None:
+            return node
+        hardware = str(job.flavor)
+        return replace(node, hardware=hardware, dollars_per_hour=self.prices.get(hardware), url=job.url, log=job.url)
+
+    def close(self) -> None:
+        """Nothing stays open."""
+
+    @cached_property
+    def _source(self) -> tuple[Volume, str]:
+        """Not in the run's store, from which nothing is ever executed."""
+        repo, file = f"{self.name}/{_SOURCE_REPO}", f"{hashlib.sha256(self._archive).hexdigest()}.zip"
+        with self._call(f"the data set {repo}"):
+            self._api.create_repo(repo, repo_type="dataset", private=True, exist_ok=True)
+            self._api.upload_file(path_or_fileobj=self._archive, path_in_repo=file, repo_id=repo, repo_type="dataset")
+        return Volume(type="dataset", source=repo, mount_path=_MOUNT), file
+
+    def _cancel(self, seats: Sequence[Seat]) -> None:
+        numbers = {str(seat.number) for seat in seats}
+        for job in self._all_jobs:
+            if _is_alive(job) and (job.labels or {}).get(_NODE_LABEL) in numbers:
+                with self._call(job.url):
+                    self._api.cancel_job(job_id=job.id, namespace=self.name)
+
+    def _report(self, job: JobInfo | None) -> Report:
+        if job is None:
+            return Report("stopped")
+        state, message = _STATES.get(job.status.stage, "stopped"), job.status.message or ""
+        if state in ("waiting", "stopped"):
+            return Report(state, message)
+        lines: list[str] = []
+        with suppress(SwarmError), self._call(job.url):
+            lines += self._api.fetch_job_logs(job_id=job.id, namespace=self.name, tail=_LINES_READ)
+        said = next((Report.from_json(line[len(MARK) :]) for line in reversed(lines) if line.startswith(MARK)), None)
+        if state == "running":
+            if said is None:  # its last report is further back, or still to come
+                return Report("running" if len(lines) >= _LINES_READ - 1 else "starting")
+            return said if said.state in ALIVE else Report("stopping")
+        if said and said.state not in ALIVE:
+            return said
+        return Report(state, " ".join([message, *lines[-1:]]).strip() if state == "failed" else "")
+
+    def _offers(self) -> Sequence[JobHardwareInfo]:
+        return self._api.list_jobs_hardware()
+
+
+def _is_alive(job: JobInfo) -> bool:
+    return job.status.stage in ("SCHEDULING", "RUNNING")

@@ -1,0 +1,84 @@
+"""The two actors. Ray pickles these classes whole, since they are local, so its machines need no swarmtrain.
+
+They must not refer to anything else in this package.
+"""
+
+import dataclasses
+import json
+import socket
+import sys
+import tempfile
+import threading
+from typing import Any
+
+import ray
+
+
+def registry_class() -> type:
+    class Registry:
+        """One for each run. Ray stores an actor's arguments, so secrets live only in this one's memory."""
+
+        def __init__(self) -> None:
+            self._secrets: dict[str, bytes] = {}
+            self._outcomes: dict[str, str] = {}
+
+        def expect(self, name: str, secrets: bytes) -> None:
+            self._secrets[name] = secrets
+            self._outcomes.pop(name, None)
+
+        def secrets(self, name: str) -> bytes:
+            return self._secrets.get(name, b"{}")
+
+        def note_outcome(self, name: str, report: str) -> None:
+            self._secrets.pop(name, None)
+            self._outcomes[name] = report
+
+        def outcomes(self) -> dict[str, str]:
+            return self._outcomes
+
+    return Registry
+
+
+def node_class(archive: bytes) -> type:
+    """The source is part of the class: as an argument it would die with the launching process, and no restart work."""
+
+    class Node:
+        def __init__(self, name: str, order: str, registry_name: str) -> None:
+            with tempfile.NamedTemporaryFile(suffix=".zip") as file:
+                file.write(archive)
+                file.flush()
+                sys.path.insert(0, file.name)
+                from swarm.launchers.remote.keeper import Keeper
+                from swarm.launchers.remote.order import Order
+            del sys.path[0]
+            self._name, self._registry_name = name, registry_name
+            self._secrets: dict[str, str] = {}
+            self._new_keeper = lambda: Keeper(Order.from_json(order), archive, self._secrets)
+            self._keeper, self._is_stopping = self._new_keeper(), False
+            threading.Thread(target=self._keep, daemon=True).start()
+
+        def look(self) -> str:
+            report = self._keeper.report
+            return dataclasses.replace(report, log=report.log and f"{socket.gethostname()}:{report.log}").to_json()
+
+        def stop(self) -> None:
+            self._is_stopping = True
+            self._keeper.stop()
+
+        def _keep(self) -> None:
+            self._secrets.update(json.loads(self._tell_registry("secrets") or "{}"))
+            self._keeper.run()
+            while self._keeper.was_signalled and not self._is_stopping:  # as when its machine is drained
+                self._keeper = self._new_keeper()
+                self._keeper.run()
+            self._tell_registry("note_outcome", self.look())
+            ray.kill(ray.get_actor(self._name), no_restart=True)  # which frees its CPUs and GPUs
+
+        def _tell_registry(self, method: str, *arguments: str) -> Any:
+            """Without it, a node still has whatever keys its machine has."""
+            try:
+                return ray.get(getattr(ray.get_actor(self._registry_name), method).remote(self._name, *arguments))
+            except (ValueError, ray.exceptions.RayError):
+                return None
+
+    return Node

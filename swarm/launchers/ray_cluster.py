@@ -1,0 +1,132 @@
+"""Nodes as restartable Ray actors that outlive the command. The cluster is RAY_ADDRESS, never one from the store."""
+
+import json
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+
+from swarm.errors import SwarmError
+from swarm.launchers.ray_actors import node_class, registry_class
+from swarm.launchers.remote.order import ALIVE, Order, Report
+from swarm.launchers.roster import Seat
+from swarm.launchers.site import Site
+
+KIND = "ray"
+NAMESPACE = "swarmtrain"
+_HEAD = "node:__internal_head__"
+_SECONDS_TO_ANSWER = 5.0
+_SECONDS_TO_START = 60.0
+
+
+class Cluster(Site):
+    kind = KIND
+    poll_seconds = 0.5
+
+    def __init__(self, run_id: str, archive: bytes = b"", *, cpus: int = 1, gpus: int = 0) -> None:
+        self._registry_name = run_id
+        self._node_class: Any = ray.remote(node_class(archive))
+        self._needs = {"CPU": cpus, "GPU": gpus}
+        self._is_our_connection = not ray.is_initialized()
+        if self._is_our_connection:
+            _connect()
+        with _explained():
+            self.place = re.sub(r"[^\w.:-]", "", ray.get_runtime_context().gcs_address).lstrip(".:-")
+
+    def look(self, seats: Sequence[Seat]) -> list[Report]:
+        with _explained():
+            actors = {name: actor for name in map(self._name, seats) if (actor := _find(name))}
+            calls = {name: actor.look.remote() for name, actor in actors.items()}
+            if calls:
+                ray.wait(list(calls.values()), num_returns=len(calls), timeout=_SECONDS_TO_ANSWER)
+            reports = {name: self._answer(call) for name, call in calls.items()}
+            # Asked last: an actor notes its outcome before it goes.
+            registry = _find(self._registry_name)
+            outcomes = ray.get(registry.outcomes.remote(), timeout=_SECONDS_TO_START) if registry else {}
+        ended = {name: Report.from_json(outcome) for name, outcome in outcomes.items()}
+        return [reports.get(name) or ended.get(name) or Report("stopped") for name in map(self._name, seats)]
+
+    def start(self, seat: Seat, order: Order, secrets: Mapping[str, str]) -> None:
+        name, lasting = self._name(seat), {"lifetime": "detached", "max_restarts": -1, "get_if_exists": True}
+        with _explained():
+            registry_actor: Any = ray.remote(registry_class())
+            registry = registry_actor.options(
+                name=self._registry_name, namespace=NAMESPACE, num_cpus=0, resources={_HEAD: 0.001}, **lasting
+            ).remote()
+            # Ray sends bytes as they are, with no pickle.
+            ray.get(registry.expect.remote(name, json.dumps(secrets).encode()), timeout=_SECONDS_TO_START)
+            self._node_class.options(
+                name=name, namespace=NAMESPACE, num_cpus=self._needs["CPU"], num_gpus=self._needs["GPU"], **lasting
+            ).remote(name, order.to_json(), self._registry_name)
+
+    def ask_to_stop(self, seats: Sequence[Seat]) -> None:
+        """One that does not answer has not been placed yet, or is being restarted: it has no work to hand in."""
+        with _explained():
+            for actor in filter(None, map(_find, map(self._name, seats))):
+                try:
+                    ray.get(actor.stop.remote(), timeout=_SECONDS_TO_ANSWER)
+                except ray.exceptions.RayError:
+                    ray.kill(actor, no_restart=True)
+
+    def release(self, seats: Sequence[Seat], *, for_good: bool) -> None:
+        with _explained():
+            names = [*map(self._name, seats), *([self._registry_name] if for_good else [])]
+            for actor in filter(None, map(_find, names)):
+                ray.kill(actor, no_restart=True)
+
+    def close(self) -> None:
+        if self._is_our_connection:
+            ray.shutdown()
+
+    def _name(self, seat: Seat) -> str:
+        return f"{self._registry_name}-{seat.number}"
+
+    def _answer(self, call: Any) -> Report:
+        try:
+            report = Report.from_json(ray.get(call, timeout=0))
+        except ray.exceptions.GetTimeoutError:
+            free = ray.available_resources()
+            return Report("waiting", f"Ray has {free.get('CPU', 0):g} CPUs and {free.get('GPU', 0):g} GPUs free.")
+        except ray.exceptions.RayActorError:
+            return Report("starting")  # Ray is restarting it, or it has just gone
+        return report if report.state in ALIVE else Report("starting", log=report.log)
+
+
+def _find(name: str) -> Any:
+    with suppress(ValueError):
+        return ray.get_actor(name, namespace=NAMESPACE)
+    return None
+
+
+def _connect() -> None:
+    address = os.environ.get("RAY_ADDRESS") or "auto"
+    try:
+        if address != "auto":  # Ray would retry for minutes
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            if parts.scheme not in ("", "ray") or not parts.port:
+                raise ValueError("RAY_ADDRESS should be HOST:6379 or ray://HOST:10001")
+            socket.create_connection((parts.hostname, parts.port), timeout=15).close()
+        ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:
+        raise SwarmError(
+            f"Cannot join a Ray cluster ({_first_line(error)}). Run this on one of its machines, after "
+            "`ray start`, or set RAY_ADDRESS."
+        ) from None
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raise SwarmError(f"Ray failed ({_first_line(error)}). Check the cluster with `ray status`.") from None
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__

@@ -1,0 +1,36 @@
+"""What a Slurm job runs."""
+
+import os
+import re
+import signal
+import subprocess
+
+from swarm.launchers.remote.keeper import Keeper
+from swarm.launchers.remote.order import Order, Report
+
+WARNING_SIGNAL = signal.SIGUSR2
+
+
+def run(order: str, archive: bytes) -> None:
+    """submitit's own handlers ignore SIGTERM, and requeue before a node could hand in its work. These replace them."""
+    keeper = Keeper(Order.from_json(order), archive, {})
+    keeper.stop_on_signals(signal.SIGTERM, WARNING_SIGNAL)
+    report = keeper.run()
+    if keeper.was_signalled and report.state != "finished" and not keeper.slot.stop_file.exists():
+        job = os.environ["SLURM_JOB_ID"]
+        shown = subprocess.run(["scontrol", "show", "job", job], capture_output=True, text=True, check=False).stdout
+        if needs_requeue(shown):
+            keeper.slot.write(Report("waiting", log=report.log))
+            subprocess.run(["scontrol", "requeue", job], check=False)
+    elif report.state == "failed":
+        raise SystemExit(1)
+
+
+def needs_requeue(shown: str) -> bool:
+    """From `scontrol show job`. Slurm would count a job that ends well as complete, whatever made it end.
+
+    A job that someone has cancelled stays cancelled.
+    """
+    job = dict(re.findall(r"\b(JobState|Reason|PreemptTime)=(\S+)", shown))
+    is_preempted = job.get("PreemptTime", "None") != "None"
+    return job.get("JobState") == "RUNNING" or job.get("Reason") == "TimeLimit" or is_preempted

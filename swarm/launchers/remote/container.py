@@ -1,0 +1,19 @@
+"""What a Hugging Face Job runs. Its output is all that can be seen of it, so the log and the reports go there."""
+
+import os
+import signal
+
+from swarm.launchers.remote.keeper import Keeper
+from swarm.launchers.remote.order import MARK, Order
+
+
+def run(archive: bytes) -> int:
+    keeper = Keeper(
+        Order.from_json(os.environ["SWARM_ORDER"]),
+        archive,
+        {},
+        on_line=lambda line: print(line, flush=True),
+        on_report=lambda report: print(MARK + report.to_json(), flush=True),
+    )
+    keeper.stop_on_signals(signal.SIGTERM, signal.SIGINT)
+    return int(keeper.run().state == "failed")

@@ -1,0 +1,196 @@
+"""Nodes as Slurm jobs, through submitit. A job is found by its name and owner, never by an id from the store."""
+
+import logging
+import math
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from swarm.errors import SwarmError
+from swarm.files import explained_write
+from swarm.launchers.remote import batch
+from swarm.launchers.remote.order import ALIVE, Order, Report
+from swarm.launchers.remote.slot import Slot
+from swarm.launchers.roster import PLACE, Seat
+from swarm.launchers.site import Site
+
+log = logging.getLogger(__name__)
+
+KIND = "slurm"
+DEFAULT_TIME_LIMIT = 4 * 3600.0
+# Slurm looks at time limits twice a minute, and may send the warning up to a minute early.
+SHORTEST_TIME_LIMIT = 5 * 60.0
+_WARNING_SECONDS = 120
+_OURS = ("job-name", "signal", "requeue", "no-requeue", "output", "error", "export", "array", "wrap", "wait", "nodes")
+_PLACEHOLDER = re.compile("%[jtAa]")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What each job asks for."""
+
+    cpus: int = 1
+    gpus: int = 0
+    memory: int | None = None
+    time_limit: float = DEFAULT_TIME_LIMIT
+    sbatch: Mapping[str, str | bool] = field(default_factory=dict)
+
+
+def parse_sbatch(options: Sequence[str]) -> dict[str, str | bool]:
+    parsed: dict[str, str | bool] = {}
+    for option in options:
+        key, equals, value = option.strip().removeprefix("--").partition("=")
+        key = key.strip().replace("_", "-")
+        if not re.fullmatch("[a-z][a-z-]+", key) or not value.isprintable() or "\\" in value:
+            raise SwarmError(f"{option!r} should be one of sbatch's long options, such as qos=low or exclusive.")
+        if key in _OURS:
+            raise SwarmError(f"swarmtrain sets sbatch's --{key} itself. Leave it out.")
+        parsed[key] = value.strip() if equals else True
+    return parsed
+
+
+class Cluster(Site):
+    kind = KIND
+    poll_seconds = 2.0
+
+    def __init__(self, run_id: str, archive: bytes = b"", request: Request | None = None) -> None:
+        self._run_id, self._archive, self._request = run_id, archive, request or Request()
+        name = re.search(r"^ClusterName\s*= (\S+)", _run("scontrol", "show", "config"), re.MULTILINE)
+        self.place = name[1] if name and PLACE.fullmatch(name[1]) else KIND
+
+    def look(self, seats: Sequence[Seat]) -> list[Report]:
+        jobs = self._jobs()
+        return [self._report(seat, jobs.get(self._job_name(seat))) for seat in seats]
+
+    def start(self, seat: Seat, order: Order, secrets: Mapping[str, str]) -> None:
+        try:
+            import submitit
+        except ModuleNotFoundError:
+            raise SwarmError("Slurm needs submitit. Install it with `pip install 'swarmtrain[slurm]'`.") from None
+
+        slot = Slot(self._run_id, seat.path)
+        if found := _PLACEHOLDER.search(str(slot.folder)):
+            raise SwarmError(f"submitit would replace the {found[0]} in {slot.folder}. Set SWARM_HOME to another.")
+        with explained_write(slot.folder), _exported(secrets):
+            slot.make()
+            slot.stop_file.unlink(missing_ok=True)
+            slot.write(Report("waiting", log=str(slot.log)))
+            try:
+                # No srun: with `exec`, Slurm's signals reach the keeper, and the job lasts as long as it does.
+                executor = submitit.SlurmExecutor(slot.folder / "jobs", python=f"exec {shlex.quote(sys.executable)} -P")
+                executor.update_parameters(**self._parameters(seat, slot))
+                job = executor.submit(batch.run, order.to_json(), self._archive)
+            except RuntimeError as error:
+                reason = "; ".join(re.findall("sbatch: (?:error: )?(.*)", str(error))) or str(error)
+                refusal = f"Slurm refused the job ({reason}). Check the options against `sinfo`."
+                slot.write(Report("failed", refusal))
+                raise SwarmError(refusal) from None
+        log.info("Submitted job %s", job.job_id)
+
+    def ask_to_stop(self, seats: Sequence[Seat]) -> None:
+        """The stop file lets a node take its time, which `scancel` would cut to the cluster's KillWait."""
+        jobs = self._jobs()
+        for seat in seats:
+            slot = Slot(self._run_id, seat.path)
+            slot.ask_to_stop()
+            if self._report(seat, jobs.get(self._job_name(seat))).state == "waiting":
+                self._cancel(seat)
+
+    def release(self, seats: Sequence[Seat], *, for_good: bool) -> None:
+        jobs = self._jobs()
+        for seat in seats:
+            if self._job_name(seat) in jobs:
+                self._cancel(seat)
+
+    def close(self) -> None:
+        """Nothing stays open."""
+
+    def _parameters(self, seat: Seat, slot: Slot) -> dict[str, object]:
+        request = self._request
+        return {
+            "job_name": self._job_name(seat),
+            "time": math.ceil(request.time_limit / 60),
+            "cpus_per_task": request.cpus,
+            "gpus_per_node": request.gpus or None,
+            "mem": request.memory and f"{math.ceil(request.memory / 2**20)}M",
+            "wckey": None,
+            "use_srun": False,
+            "stderr_to_stdout": True,
+            # Slurm reads % and \ in the path of its --output as patterns, so the shell opens the log.
+            "setup": [f"exec >>{shlex.quote(str(slot.log))} 2>&1"],
+            "additional_parameters": {
+                "output": os.devnull,
+                "requeue": True,
+                "export": "ALL",
+                "signal": f"B:{batch.WARNING_SIGNAL.name.removeprefix('SIG')}@{_WARNING_SECONDS}",
+                **request.sbatch,
+            },
+        }
+
+    def _job_name(self, seat: Seat) -> str:
+        return f"swarm-{self._run_id}-{seat.number}"
+
+    def _jobs(self) -> dict[str, list[str]]:
+        """The id, state and reason of each of this user's jobs, by name."""
+        listing = _run("squeue", "--noheader", "--all", f"--user={os.getuid()}", "--format=%i|%T|%r|%j")
+        return {row[3]: row[:3] for line in listing.splitlines() if len(row := line.split("|", 3)) == 4}
+
+    def _cancel(self, seat: Seat) -> None:
+        _run("scancel", f"--user={os.getuid()}", f"--name={self._job_name(seat)}")
+
+    def _report(self, seat: Seat, job: list[str] | None) -> Report:
+        slot = Slot(self._run_id, seat.path)
+        said = slot.read()
+        if job:
+            number, state, reason = job
+            if state == "RUNNING" and said and said.state != "waiting":
+                return said if said.state in ALIVE else Report("stopping", log=said.log)
+            if state == "COMPLETING":
+                return Report("stopping", log=str(slot.log))
+            why = "" if reason == "None" else f" ({reason})"
+            doing = "starting" if state == "RUNNING" else state.lower()
+            return Report("waiting", f"Job {number} is {doing}{why}.", str(slot.log))
+        if said is None:
+            return Report("unknown", "Another user launched it.") if self._is_anothers(seat) else Report("stopped")
+        if said.state not in ALIVE:
+            return said
+        if slot.stop_file.exists():
+            return Report("stopped", log=said.log)
+        if said.state == "waiting":
+            shared = f"the compute nodes cannot use both {sys.executable} and {slot.folder.parent}"
+            return Report("failed", f"Its job ended before the node began: it was cancelled, or {shared}.", said.log)
+        return Report("failed", "Its job was killed.", said.log)
+
+    def _is_anothers(self, seat: Seat) -> bool:
+        return bool(_run("squeue", "--noheader", "--all", f"--name={self._job_name(seat)}", "--format=%i").strip())
+
+
+@contextmanager
+def _exported(secrets: Mapping[str, str]) -> Iterator[None]:
+    """sbatch hands its environment to the job, and submitit runs it with this process's."""
+    before = {name: os.environ[name] for name in secrets if name in os.environ}
+    os.environ.update(secrets)
+    try:
+        yield
+    finally:
+        for name in secrets:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _run(*command: str) -> str:
+    # Such variables are defaults for the user's own listing, which would hide jobs from ours.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, check=False)
+    except FileNotFoundError:
+        raise SwarmError(f"There is no `{command[0]}` on this machine. Run this on the cluster's login node.") from None
+    if done.returncode:
+        said = (done.stderr or done.stdout).strip().rpartition("\n")[2]
+        raise SwarmError(f"Slurm does not answer ({said}). Check it with `sinfo`.")
+    return done.stdout
