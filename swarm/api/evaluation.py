@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swarm.api.opening import Address, patiently, run_at
+from swarm.api.opening import Address, device_for, patiently, run_at
 from swarm.corpus.batches import Batch, scoring_batch
 from swarm.corpus.prepare import stream_tokens
 from swarm.corpus.shards import decode_shard
 from swarm.corpus.tokenizer import TextCodec
-from swarm.engines.native import NativePredictor
 from swarm.errors import SwarmError
 from swarm.model.layout import Tokens
 from swarm.recipe import gather_keys, recipe_from_keys
 from swarm.run.replica import Replica
+from swarm.run.scoring import predictor_for
 
 _ROWS_AT_ONCE = 8  # short calls, so that Ctrl-C is heard
 
@@ -37,15 +37,15 @@ def evaluate(
         raise SwarmError(f"{', '.join(others)} has no bearing on an evaluation. Only data.* keys do.")
     replica = patiently(lambda: Replica(run_at(store)))
     run = replica.run
-    codec, seq_len = TextCodec(run.tokenizer_json), run.recipe.train.seq_len
+    codec, seq_len = TextCodec(run.tokenizer), run.recipe.train.seq_len
     pieces: Iterable[Tokens]
     if "data.sources" in keys:
         wanted = recipe_from_keys(keys, base=run.recipe).data
-        pieces = stream_tokens(wanted.sources, encoding=wanted.encoding, codec=codec)
+        pieces = stream_tokens(wanted, codec=codec, seq_len=seq_len)
     else:
         pieces = [decode_shard(run.info.held_out, run.read_shard(run.info.held_out))]
 
-    predictor = NativePredictor(run.layout.shape, seq_len)
+    predictor = patiently(lambda: predictor_for(run, seq_len, device=device_for(run)))
     predictor.write(replica.head.weights)
     nats, tokens, text_bytes = 0.0, 0, 0
     for batch in _batches(pieces, seq_len):

@@ -1,15 +1,26 @@
 """Taking a model out of its store."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from swarm.api.opening import Address, patiently, run_at
+from swarm.corpus.chat import ChatFormat
+from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
 from swarm.files import explained_write, replacing, user_path, write_whole
+from swarm.model.folder import FILE_NAMES
+from swarm.run import paths
+from swarm.run.base import tensors_by_part, whole_weights
+from swarm.run.card import CARD, MARK
 from swarm.run.history import History, read_history
+from swarm.run.publishing import base_index_files, model_files, text_settings, whole_model_files
 from swarm.run.replica import Head, Replica
 from swarm.run.run import Run
-from swarm.run.snapshots import kept_rounds, load_kept, model_files
+from swarm.run.snapshots import kept_rounds, load_kept
 
 GGUF_FILE = "model.gguf"
 
@@ -18,12 +29,13 @@ def export(store: Address, folder: Address, *, round: int | str | None = None, f
     """Write the model into `folder`, and return what to load.
 
     With `format` "hf" that is the folder, for `from_pretrained`. With "gguf" it is model.gguf in it, for llama.cpp.
+    Both have any LoRA adapters merged in; "peft" gives the adapters alone.
     `round` is a round whose snapshot is kept, or "best" for the lowest held-out loss among those. By default it is
     the newest.
     """
     write = _FORMATS.get(format.strip().lower())
     if write is None:
-        raise SwarmError(f"--format is {format!r}, but should be {' or '.join(_FORMATS)}.")
+        raise SwarmError(f"--format is {format!r}, but should be hf or gguf, or peft for a LoRA run's adapters.")
     run = patiently(lambda: run_at(store))
     history = patiently(lambda: read_history(run))
     if round is None:
@@ -46,39 +58,84 @@ def _newest(run: Run) -> Head:
 
 
 def _as_transformers(folder: Path, run: Run, head: Head, history: History) -> Path:
+    _check_is_free(folder)
+    files = patiently(lambda: whole_model_files(run, head, history))
+    _replace_export(folder, files.items())
+    return folder
+
+
+def _as_adapter(folder: Path, run: Run, head: Head, history: History) -> Path:
+    """A base that is not on the Hub comes along."""
+    if run.architecture.lora is None:
+        raise SwarmError("This run trains every weight, so it has no adapter to export. Use --format hf.")
+    _check_is_free(folder)
+
+    def files() -> Iterator[tuple[str, bytes]]:
+        *model, config = model_files(run, head, history, folder / paths.BASE).items()
+        yield from model
+        for part, _ in tensors_by_part(run):
+            path = paths.base_part(part.sha256)
+            yield path, patiently(partial(run.read_checked, path, part.sha256))
+        yield from base_index_files(run).items()
+        yield config
+
+    _replace_export(folder, files())
+    return folder
+
+
+def _check_is_free(folder: Path) -> None:
     """An earlier export may be replaced. Anything else there is the user's."""
-    files = model_files(run, head, history)
     with explained_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        present = {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {GGUF_FILE}
-        card = folder / "README.md"
-        is_ours = present <= files.keys() and card.is_file() and b"trained with swarmtrain" in card.read_bytes()
+        present, card = _contents(folder), folder / CARD
+        is_ours = all(map(_is_exported, present)) and card.is_file() and MARK.encode() in card.read_bytes()
     if present and not is_ours:
         raise SwarmError(f"{folder} is not empty, and is not an earlier export. Name a new or empty folder.")
-    for name, content in files.items():
+
+
+def _replace_export(folder: Path, files: Iterable[tuple[str, bytes]]) -> None:
+    stale = _contents(folder)
+    for name, content in files:
         write_whole(folder / name, content)
-    return folder
+        stale.discard(name)
+    with explained_write(folder):  # Transformers would put an earlier adapter on top of merged weights
+        for name in stale:
+            (folder / name).unlink()
+    with suppress(OSError):
+        (folder / paths.BASE).rmdir()
+
+
+def _contents(folder: Path) -> set[str]:
+    base = folder / paths.BASE
+    found = {*folder.iterdir(), *base.iterdir()} - {base} if base.is_dir() else set(folder.iterdir())
+    return {path.relative_to(folder).as_posix() for path in found if not path.name.startswith(".")} - {GGUF_FILE}
+
+
+def _is_exported(name: str) -> bool:
+    return name.removeprefix(f"{paths.BASE}/") in {CARD, *FILE_NAMES} or bool(re.fullmatch(paths.BASE_PART, name))
 
 
 def _as_gguf(folder: Path, run: Run, head: Head, _history: History) -> Path:
     """It is one file, so it may lie among the user's others."""
-    from swarm.model.gguf import is_our_gguf, write_gguf
+    from swarm.model.gguf import check_gguf, is_our_gguf, write_gguf
 
+    check_gguf(run.architecture, run.tokenizer_json)
+    assert run.architecture.shape
     path = folder / GGUF_FILE
     with explained_write(path):
         if path.exists() and not is_our_gguf(path):
             raise SwarmError(f"{path} exists, and is not an earlier export. Move it, or name another folder.")
-    with replacing(path) as partial:
-        write_gguf(
-            partial,
-            run.layout,
-            head.weights,
-            name=f"swarmtrain {run.id}, round {head.record.round}",
-            seq_len=run.recipe.train.seq_len,
-            tokenizer_json=run.tokenizer_json,
-            end_of_text=run.info.end_of_text[1],
-        )
+    weights = patiently(lambda: whole_weights(run, head.weights))
+    # llama.cpp's tools expect a template, also of a model that was trained on no chats.
+    text = replace(text_settings(run), chat_template=ChatFormat(TextCodec(run.tokenizer)).template)
+    with replacing(path) as unfinished:
+        name = f"swarmtrain {run.id}, round {head.record.round}"
+        write_gguf(unfinished, run.architecture.shape, weights, text, name=name)
     return path
 
 
-_FORMATS: dict[str, Callable[[Path, Run, Head, History], Path]] = {"hf": _as_transformers, "gguf": _as_gguf}
+_FORMATS: dict[str, Callable[[Path, Run, Head, History], Path]] = {
+    "hf": _as_transformers,
+    "gguf": _as_gguf,
+    "peft": _as_adapter,
+}

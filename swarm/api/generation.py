@@ -3,16 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from swarm.api.opening import Address, patiently, run_at
+from swarm.api.opening import Address, device_for, patiently, run_at
+from swarm.corpus.chat import ChatFormat, Message
 from swarm.corpus.tokenizer import TextCodec
-from swarm.engines.native import NativePredictor
 from swarm.errors import SwarmError
 from swarm.model.layout import Vector
 from swarm.run.replica import Replica
 from swarm.run.run import Run
+from swarm.run.scoring import predictor_for
 
 
 @dataclass(frozen=True)
@@ -36,25 +38,45 @@ class Sampling:
 class Writer:
     """Writes one text at a time."""
 
-    def __init__(self, run: Run) -> None:
-        self.codec = TextCodec(run.tokenizer_json)
-        self._context = run.recipe.train.seq_len
-        self._predictor = NativePredictor(run.layout.shape, self._context)
+    def __init__(self, run: Run, device: str = "cpu") -> None:
+        self.codec = TextCodec(run.tokenizer)
+        self.is_chat = run.is_chat
+        self.sample_prompt = "What can you help me with?" if run.is_chat else "The"
+        self._context, self._stop_tokens = run.context, run.stop_tokens
+        self._predictor = predictor_for(run, run.context, device=device)
         self._weights: Vector | None = None
+
+    @cached_property
+    def chat_format(self) -> ChatFormat:
+        return ChatFormat(self.codec)
+
+    def reply(self, weights: Vector, prompt: str, sampling: Sampling) -> Iterator[str]:
+        """A run that was trained on chats answers the prompt. Any other continues it."""
+        if self.is_chat:
+            return self.chat(weights, [Message("user", prompt)], sampling)
+        return self.stream(weights, prompt, sampling)
 
     def stream(self, weights: Vector, prompt: str, sampling: Sampling) -> Iterator[str]:
         """One piece for each token, until end-of-text. A piece is empty in the middle of a character."""
-        try:
-            prompt.encode()
-        except UnicodeEncodeError:
-            raise SwarmError("The prompt is not valid Unicode text. Check the terminal's encoding.") from None
-        yield from map(self.codec.stream(), self.tokens(weights, self.codec.encode(prompt), sampling))
+        _check_unicode(prompt)
+        tokens = self.tokens(weights, self.codec.encode(prompt), sampling)
+        yield from map(self.codec.stream(opening=not prompt), tokens)
 
-    def tokens(self, weights: Vector, prompt: Sequence[int], sampling: Sampling) -> Iterator[int]:
-        """The tokens that follow `prompt`, up to but not including end-of-text."""
+    def chat(self, weights: Vector, messages: Sequence[Message], sampling: Sampling) -> Iterator[str]:
+        """The assistant's next turn, in pieces as from `stream`."""
+        for message in messages:
+            _check_unicode(message.content)
+        tokens = self.tokens(weights, self.chat_format.prompt(messages), sampling, in_chat=True)
+        yield from map(self.codec.stream(opening=True), tokens)
+
+    def tokens(
+        self, weights: Vector, prompt: Sequence[int], sampling: Sampling, *, in_chat: bool = False
+    ) -> Iterator[int]:
+        """The tokens that follow `prompt`, up to but not including one that ends the text or the turn."""
         if weights is not self._weights:
             self._predictor.write(weights)
             self._weights = weights
+        stop_tokens = self._stop_tokens | self.chat_format.stop_tokens if in_chat else self._stop_tokens
         random = np.random.default_rng(sampling.seed)
         window, seen = list(prompt[-self._context :]) or [self.codec.end_of_text], 0
         for _ in range(sampling.max_tokens):
@@ -63,7 +85,7 @@ class Writer:
             logits = self._predictor.next_logits(np.array(window[seen:], np.int32), seen)
             # A small corpus fills only part of the vocabulary.
             token = _sample(logits[: self.codec.size], sampling, random)
-            if token == self.codec.end_of_text:
+            if token in stop_tokens:
                 return
             seen = len(window)
             window.append(token)
@@ -78,14 +100,33 @@ def generate(
     temperature: float = Sampling.temperature,
     top_p: float = Sampling.top_p,
     seed: int | None = None,
+    chat: bool | None = None,
 ) -> str:
-    """What the newest weights write after `prompt`."""
-    return "".join(stream_text(store, prompt, Sampling(max_tokens, temperature, top_p, seed)))
+    """What the newest weights write after `prompt`.
+
+    With `chat` the prompt is a user's message, and this is the answer. That is the default in a run trained on chats.
+    """
+    return "".join(stream_text(store, prompt, Sampling(max_tokens, temperature, top_p, seed), chat)[1])
 
 
-def stream_text(store: Address, prompt: str, sampling: Sampling) -> Iterator[str]:
+def stream_text(store: Address, prompt: str, sampling: Sampling, chat: bool | None) -> tuple[bool, Iterator[str]]:
+    """Whether the text is an answer, and its pieces."""
     replica = patiently(lambda: Replica(run_at(store)))
-    return Writer(replica.run).stream(replica.head.weights, prompt, sampling)
+    run, weights = replica.run, replica.head.weights
+    is_answer = run.is_chat if chat is None else chat
+    if is_answer and not prompt.strip():
+        raise SwarmError("A chat needs a message to answer. Give a prompt, or use --no-chat for free text.")
+    writer = patiently(lambda: Writer(run, device_for(run)))
+    if is_answer:
+        return True, writer.chat(weights, [Message("user", prompt)], sampling)
+    return False, writer.stream(weights, prompt, sampling)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise SwarmError("The prompt is not valid Unicode text. Check the terminal's encoding.") from None
 
 
 def _sample(logits: Vector, sampling: Sampling, random: np.random.Generator) -> int:

@@ -21,15 +21,19 @@ def generate(
     temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Draw from the likeliest tokens that add up to this.")] = None,
     seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    chat: Annotated[
+        bool | None,
+        typer.Option("--chat/--no-chat", help="Answer the prompt. Default: if the run has chats.", show_default=False),
+    ] = None,
 ) -> None:
-    """Print the prompt, and what the newest weights write after it."""
+    """Print the prompt and what the newest weights write after it, or their answer to it."""
     from swarm.api.generation import Sampling, stream_text
 
     given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
     sampling = Sampling(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    pieces = stream_text(store, prompt, sampling)
+    is_answer, pieces = stream_text(store, prompt, sampling, chat)
     first = next(pieces, "")  # a mistake shows before anything is printed
-    for piece in chain([prompt, first], pieces, ["\n"]):
+    for piece in chain(["" if is_answer else prompt, first], pieces, ["\n"]):
         print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
@@ -37,7 +41,8 @@ def generate(
 def evaluate(
     store: options.Store,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Text to score; repeats. Default: the held-out shard.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Text or chats to score; repeats. Default: the held-out shard."),
     ] = None,
     settings: options.Set = None,
     as_json: options.Json = False,
@@ -61,8 +66,13 @@ def export(
         str | None, typer.Option("--round", metavar="N|best", help="A kept round. Default: the newest.")
     ] = None,
     form: Annotated[
-        str, typer.Option("--format", metavar="hf|gguf", help="A Transformers folder, or DIR/model.gguf for llama.cpp.")
+        str,
+        typer.Option(
+            "--format",
+            metavar="hf|gguf|peft",
+            help="A Transformers folder, DIR/model.gguf for llama.cpp, or a LoRA run's adapters unmerged.",
+        ),
     ] = "hf",
 ) -> None:
-    """Write the model in a form that Transformers or llama.cpp loads."""
+    """Write the model in a form that Transformers, llama.cpp or PEFT loads."""
     out.print(f"Wrote {swarm.export(store, folder, round=round_name, format=form)}.")

@@ -3,33 +3,47 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import gguf
+from tokenizers import Tokenizer
 
+from swarm.errors import SwarmError
+from swarm.model.architecture import Architecture
+from swarm.model.folder import TextSettings
 from swarm.model.layout import Layout, Vector
 from swarm.model.shape import Shape
 
 # The key comes early in the file, where it marks an export that a later one may replace.
 _MARK = "swarmtrain.export"
 _HEADER_BYTES = 256
-_CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+# llama.cpp has its ways of splitting words built in, by name.
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
+_WORD_SPLITS = {"gpt-2": [_BYTE_LEVEL], "smollm": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL]}
 
 
-def write_gguf(
-    path: Path, layout: Layout, weights: Vector, *, name: str, seq_len: int, tokenizer_json: bytes, end_of_text: int
-) -> None:
+def check_gguf(architecture: Architecture, tokenizer_json: bytes) -> None:
+    if architecture.shape is None:
+        obstacle = f"only plain Llama models, and this is none: {architecture.why_not_native}"
+    elif _word_split(json.loads(tokenizer_json)) is None:
+        obstacle = "only tokenizers that split text as GPT-2's or SmolLM's does, and this model has another"
+    else:
+        return
+    raise SwarmError(
+        f"GGUF export takes {obstacle}. Export with --format hf, and give that folder to llama.cpp's "
+        "convert_hf_to_gguf.py."
+    )
+
+
+def write_gguf(path: Path, shape: Shape, weights: Vector, text: TextSettings, *, name: str) -> None:
+    """For a model that has passed `check_gguf`."""
     with closing(gguf.GGUFWriter(path, "llama")) as writer:
         writer.add_bool(_MARK, True)
         writer.add_name(name)
         writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-        _add_shape(writer, layout.shape, seq_len)
-        vocab_size = _add_tokenizer(writer, tokenizer_json, end_of_text)
-        _add_tensors(writer, layout, weights, vocab_size)
+        _add_shape(writer, shape, text.context)
+        vocab_size = _add_tokenizer(writer, text)
+        _add_tensors(writer, shape, weights, vocab_size)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -54,33 +68,56 @@ def _add_shape(writer: gguf.GGUFWriter, shape: Shape, seq_len: int) -> None:
     writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer_json: bytes, end_of_text: int) -> int:
-    """Returns the number of tokens. The tokenizer is byte-level BPE that splits words as GPT-2's does."""
-    tokenizer = json.loads(tokenizer_json)
-    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-    ids = tokenizer["model"]["vocab"] | special
-    tokens = sorted(ids, key=ids.__getitem__)
-    merges = [" ".join(pair) for pair in tokenizer["model"]["merges"]]
+def _word_split(tokenizer: dict[str, Any]) -> str | None:
+    model, splitter = tokenizer["model"], tokenizer["pre_tokenizer"] or {}
+    if (
+        model.get("type", "BPE") != "BPE"
+        or "merges" not in model
+        or model.get("ignore_merges")
+        or tokenizer["normalizer"]
+    ):
+        return None
+    steps = [{"use_regex": True} | step for step in splitter.get("pretokenizers", [splitter])]
+    for name, known in _WORD_SPLITS.items():
+        if len(known) == len(steps) and all(a.items() <= b.items() for a, b in zip(known, steps, strict=True)):
+            return name
+    return None
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, text: TextSettings) -> int:
+    """Returns the number of tokens."""
+    tokenizer, end_of_text = json.loads(text.tokenizer_json), text.end_of_text
+    added = {token["id"]: token for token in tokenizer["added_tokens"]}
+    spellings = {index: token for token, index in tokenizer["model"]["vocab"].items()}
+    spellings |= {index: token["content"] for index, token in added.items()}
+    tokens = [spellings.get(index, f"[unused {index}]") for index in range(max(spellings) + 1)]
+    kinds = [gguf.TokenType.NORMAL if index in spellings else gguf.TokenType.UNUSED for index in range(len(tokens))]
+    for index, token in added.items():
+        kinds[index] = gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
     writer.add_vocab_size(len(tokens))
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
+    writer.add_tokenizer_pre(str(_word_split(tokenizer)))
     writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in tokens])
+    writer.add_token_types(kinds)
     # llama.cpp refuses a file without merges, so a vocabulary of bare bytes gets one that can never apply.
     writer.add_token_merges(merges or [f"{tokens[end_of_text]} {tokens[end_of_text]}"])
-    writer.add_bos_token_id(end_of_text)
+    opening = Tokenizer.from_buffer(text.tokenizer_json).encode("").ids  # what it puts before every text
+    writer.add_bos_token_id(opening[0] if opening else end_of_text)
+    writer.add_add_bos_token(bool(opening))
     writer.add_eos_token_id(end_of_text)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(_CHATML)
+    if turn_ends := [token for token in text.stop_tokens if token != end_of_text]:
+        writer.add_eot_token_id(turn_ends[0])
+    writer.add_chat_template(text.chat_template)
     return len(tokens)
 
 
-def _add_tensors(writer: gguf.GGUFWriter, layout: Layout, weights: Vector, vocab_size: int) -> None:
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layout.shape.num_hidden_layers)
-    for name, tensor in layout.split(weights).items():
+def _add_tensors(writer: gguf.GGUFWriter, shape: Shape, weights: Vector, vocab_size: int) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_hidden_layers)
+    for name, tensor in Layout(shape).split(weights).items():
         module = name.removesuffix(".weight")
         if module.endswith(("q_proj", "k_proj")):
-            tensor = _rotary_pairs_side_by_side(tensor, layout.shape.head_dim)
+            tensor = _rotary_pairs_side_by_side(tensor, shape.head_dim)
         elif module.endswith(("embed_tokens", "lm_head")):
             tensor = tensor[:vocab_size]  # a small corpus leaves rows that no token names, and none may be sampled
         writer.add_tensor(f"{names[module]}.weight", tensor)

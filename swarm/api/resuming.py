@@ -1,0 +1,72 @@
+"""Checking that the run in a store is the one that was asked for."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from swarm.errors import SwarmError
+from swarm.recipe import BUDGET_KEYS, flatten, recipe_from_keys
+from swarm.run.controls import as_keys, change_settings
+from swarm.run.history import read_history
+from swarm.run.run import Run
+from swarm.units import format_count
+
+log = logging.getLogger(__name__)
+
+
+def reconcile(run: Run, keys: Mapping[str, object]) -> None:
+    """A value agrees if it is the one that the run began with, or the one in force."""
+    if not keys:
+        return
+    _check_same_model(run, keys)
+    history = read_history(run)
+    wanted = recipe_from_keys({"train.epochs": None, **keys}, base=run.recipe)
+    original = flatten(run.recipe.model_dump())
+    if lora := run.architecture.lora:
+        original["model.lora_alpha"] = lora.alpha
+    in_force = original | dict(as_keys(history.newest.settings))
+    differing = {
+        key: value
+        for key, value in flatten(wanted.model_dump()).items()
+        if key in keys.keys() - BUDGET_KEYS and not _agrees(key, value, original[key]) and value != in_force[key]
+    }
+    budget = run.info.budget(wanted) if BUDGET_KEYS & keys.keys() else history.newest.settings.tokens
+    if budget == run.info.budget(run.recipe):
+        budget = history.newest.settings.tokens
+    if budget < history.newest.settings.tokens:
+        differing["train.tokens"] = budget
+    if differing:
+        listed = "; ".join(f"{key} is {_shown(in_force[key])}, not {_shown(value)}" for key, value in differing.items())
+        changeable = differing.keys() <= as_keys(history.newest.settings).keys()
+        raise SwarmError(
+            f"The run in {run.store.address} has another recipe: {listed}. Nothing was changed. Leave those options "
+            f"out to resume it, or {'change them with `swarm set`' if changeable else 'name a new store'}."
+        )
+    if budget > history.newest.settings.tokens:
+        change_settings(run, history, lambda now: now.model_copy(update={"tokens": max(budget, now.tokens)}))
+        log.info("The budget is now %s tokens.", format_count(budget))
+
+
+def _check_same_model(run: Run, keys: Mapping[str, object]) -> None:
+    """First, because another model's keys need not even make a recipe with the rest of this one's."""
+    model = run.recipe.model
+    asked = keys.get("model.pretrained") or (model.pretrained and keys.get("model.preset"))
+    if asked and not _agrees("model.pretrained", asked, model.pretrained):
+        raise SwarmError(
+            f"The run in {run.store.address} has another recipe: its model (model.pretrained or model.preset) is "
+            f"{model.name!r}, not {asked!r}. Nothing was changed. Leave --model out to resume it, or name a new store."
+        )
+
+
+def _agrees(key: str, value: object, stored: object) -> bool:
+    if key == "data.sources" and isinstance(value, tuple) and isinstance(stored, tuple):
+        return {Path(source).resolve() for source in value} == {Path(source).resolve() for source in stored}
+    if key in ("model.pretrained", "data.tokenizer") and isinstance(value, str) and isinstance(stored, str):
+        return Path(value.removeprefix("hf://")).resolve() == Path(stored.removeprefix("hf://")).resolve()
+    return value == stored
+
+
+def _shown(value: object) -> str:
+    if value is None:
+        return "unset"
+    return (repr(list(value)) if value else "the built-in text") if isinstance(value, tuple) else repr(value)
