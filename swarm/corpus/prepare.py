@@ -1,106 +1,198 @@
-"""From text to a tokenizer and token shards, in memory that does not grow with the corpus."""
+"""From a user's data to a tokenizer and token shards, in memory that does not grow with its text."""
 
-import hashlib
+import logging
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
-import numpy as np
-
-from swarm.corpus.formats import Document
-from swarm.corpus.pieces import cut_into_pieces
+from swarm.corpus.loading import load_tokenizer
+from swarm.corpus.packing import TextRows, rows_in_order
+from swarm.corpus.progress import Progress
+from swarm.corpus.readers.file import format_suffix
+from swarm.corpus.readers.formats import TOKEN_SUFFIXES
 from swarm.corpus.shards import Shard, TokenType, stored_dtype
 from swarm.corpus.sources import Skipped, Sources
-from swarm.corpus.splitting import Spans, fewest_tokens, split_positions
+from swarm.corpus.spec import TokenizerSpec
+from swarm.corpus.splitting import fewest_tokens
 from swarm.corpus.survey import Survey, survey_documents
+from swarm.corpus.templates import CHATML, PLAIN
 from swarm.corpus.tokenizer import TextCodec, check_vocab_size, train_tokenizer
+from swarm.corpus.tokenizing import Encoded, Encoder
+from swarm.corpus.writing import ExampleSpool, TextSpool
 from swarm.errors import SwarmError
-from swarm.files import explained_write, write_whole
+from swarm.files import explained_write
 from swarm.model.layout import Tokens
+from swarm.recipe.data import DataSettings
+
+log = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 8_000_000
 ESTIMATE_PIECES = 128
-ENCODE_CHARACTERS = 1 << 18
-ENCODE_PIECES = 4096
 
 
 @dataclass(frozen=True)
 class Corpus:
-    tokenizer_json: bytes
+    tokenizer: TokenizerSpec  # with the chat template that was used, if there are chats
     shards: list[Shard]
     held_out: Shard
     documents: int
     text_bytes: int
-    skipped: list[Skipped] = field(default_factory=list)
+    skipped: list[Skipped]
+    chats: int
+    truncated: int
+    warnings: list[str]
+
+    @property
+    def tokenizer_json(self) -> bytes:
+        return self.tokenizer.tokenizer_json
+
+
+@dataclass
+class _Tally:
+    text_bytes: int = 0
+    truncated: int = 0
+    unanswered: int = 0
+
+    def add(self, encoded: Encoded) -> Encoded:
+        self.text_bytes += encoded.text_bytes
+        self.truncated += encoded.truncated
+        self.unanswered += encoded.unanswered
+        return encoded
 
 
 def prepare_corpus(
-    sources: Sequence[str],
+    settings: DataSettings,
     *,
-    encoding: str,
     vocab_size: int,
     seq_len: int,
     seed: int,
     folder: Path,
     progress: Callable[[str], None],
+    tokenizer: TokenizerSpec | None = None,
+    encoding: str | None = None,  # OLD
 ) -> Corpus:
-    """Train a tokenizer on `sources` and write their tokens to `folder` as shards."""
-    check_vocab_size(vocab_size)
-    report = _without_repeats(progress)
-    report("Listing files")
-    found = _find_text(sources, encoding)
+    """Write the data's tokens to `folder` as shards. With no tokenizer given or named, train one."""
+    settings = DataSettings(sources=settings, encoding=encoding) if encoding else settings  # OLD
+    report = Progress(progress)
+    codec = _given_codec(settings, tokenizer)
+    if codec is None:
+        check_vocab_size(vocab_size)
+    report.say("Listing files")
+    found = _find_data(settings, codec)
     with explained_write(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    survey = survey_documents(
-        found.documents(),
-        sample_bytes=SAMPLE_BYTES,
-        seed=seed,
-        on_bytes=lambda done: report(f"Reading: {_round_megabytes(done):,} MB"),
-    )
-    report("Training the tokenizer")
-    tokenizer_json = train_tokenizer(survey.sample, vocab_size)
-    codec = TextCodec(tokenizer_json)
-    dtype: TokenType = "uint16" if codec.size <= 1 << 16 else "uint32"
+    survey = survey_documents(found.documents(), sample_bytes=SAMPLE_BYTES, seed=seed, on_bytes=report.read)
+    if codec is None:
+        report.say("Training the tokenizer")
+        spec = TokenizerSpec(train_tokenizer(survey.sample, vocab_size), chat_template=CHATML if survey.chats else None)
+        codec = TextCodec(spec)
+    elif survey.chats and not codec.spec.chat_template:
+        codec.spec = replace(codec.spec, chat_template=PLAIN)
+    dtype: TokenType = "int32" if survey.chats else "uint16" if codec.size <= 1 << 16 else "uint32"
     _check_space(survey, codec, dtype, folder)
 
+    tally = _Tally()
+
+    def encoded() -> Iterator[Encoded]:
+        expected = survey.text_bytes + 4 * survey.ready_tokens  # a token is about four bytes
+        for part in Encoder(codec, seq_len).encode(found.documents()):
+            yield _checked(tally.add(part), vocab_size) if codec.size > vocab_size else tally.add(part)
+            report.share("Tokenizing", tally.text_bytes, expected)
+
     # The file has no name, so not even a kill leaves it behind.
-    with explained_write(folder), tempfile.TemporaryFile(dir=folder) as in_order:
-        total = done = 0
-        for tokens in _tokenize(found.documents(), codec):
-            in_order.write(tokens.astype(stored_dtype(dtype)).tobytes())
-            total += len(tokens)
-            done += codec.count_bytes(tokens)
-            report(f"Tokenizing: {_percent(done, survey.text_bytes)}")
-        _check_enough(total, survey, seq_len)
-        split = split_positions(total, seq_len, seed)
-        held_out = _write_shard(in_order, split.held_out, dtype, folder)
+    with explained_write(folder), tempfile.TemporaryFile(dir=folder) as file:
+        spool: TextSpool | ExampleSpool
+        if survey.chats:
+            spool = ExampleSpool(file, codec.end_of_text, seed, _examples(encoded(), seq_len))
+            _check_enough_chats(spool, tally, seq_len)
+        else:
+            spool = TextSpool(file, dtype, (part.text for part in encoded()))
+            _check_enough_text(spool.tokens, tally, seq_len)
         shards: list[Shard] = []
-        for spans in split.shards:
-            report(f"Writing shards: {_percent(len(shards), len(split.shards))}")
-            shards.append(_write_shard(in_order, spans, dtype, folder))
-    return Corpus(tokenizer_json, shards, held_out, survey.documents, survey.text_bytes, found.skipped)
+        for shard, count in spool.write_shards(folder, seq_len, seed):
+            shards.append(shard)
+            report.share("Writing shards", len(shards), count)
+    return Corpus(
+        tokenizer=codec.spec,
+        shards=shards[1:],
+        held_out=shards[0],
+        documents=survey.documents,
+        text_bytes=tally.text_bytes,
+        skipped=found.skipped,
+        chats=survey.chats,
+        truncated=tally.truncated,
+        warnings=_warnings(found, tally, seq_len),
+    )
 
 
-def stream_tokens(sources: Sequence[str], *, encoding: str, codec: TextCodec) -> Iterator[Tokens]:
-    """The tokens of `sources` in order, as arrays of bounded length. Each document ends in end-of-text."""
-    return _tokenize(_find_text(sources, encoding).documents(), codec)
+def holds_chats(settings: DataSettings) -> bool:
+    """Judged by the first records of each file."""
+    paths = tuple(name for name in settings.sources if format_suffix(name) not in TOKEN_SUFFIXES)
+    return bool(paths) and Sources(settings.model_copy(update={"sources": paths})).has_chats
 
 
-def _find_text(sources: Sequence[str], encoding: str) -> Sources:
-    found = Sources(sources, encoding)
-    if sources and not found.files:
+def stream_tokens(
+    settings: DataSettings, *, codec: TextCodec, seq_len: int = 128, encoding: str | None = None
+) -> Iterator[Tokens]:
+    """The data's tokens in order, as arrays of bounded length. Joined, they are what `scoring_batch` takes."""
+    settings = DataSettings(sources=settings, encoding=encoding) if encoding else settings  # OLD
+    found, tally = _find_data(settings, codec), _Tally()
+    encoded = map(tally.add, Encoder(codec, seq_len).encode(found.documents()))
+    if found.has_chats:
+        yield from rows_in_order(_examples(encoded, seq_len), seq_len, codec.end_of_text)
+    else:
+        for part in encoded:
+            if part.chats:
+                raise SwarmError("The data has chats far down a file of text. Put them in a file of their own.")
+            yield part.text
+    for warning in _warnings(found, tally, seq_len):
+        log.warning("%s", warning)
+
+
+def _given_codec(settings: DataSettings, tokenizer: TokenizerSpec | None) -> TextCodec | None:
+    named = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+    codec = TextCodec(spec) if (spec := tokenizer or named) else None
+    if codec and named and named.tokenizer_json != codec.spec.tokenizer_json and not codec.extends(TextCodec(named)):
+        raise SwarmError(
+            f"data.tokenizer ({settings.tokenizer}) is not the model's tokenizer, so its ids would mean other text. "
+            "Leave it out, or train a preset from scratch."
+        )
+    return codec
+
+
+def _find_data(settings: DataSettings, codec: TextCodec | None) -> Sources:
+    found = Sources(settings, codec)
+    if settings.sources and not found.files:
         reasons = [f"{skipped.path} ({skipped.reason})" for skipped in found.skipped[:3]]
         if len(found.skipped) > len(reasons):
             reasons.append(f"and {len(found.skipped) - len(reasons):,} more, which `swarm data` lists")
         passed_over = f" Passed over: {', '.join(reasons)}." if reasons else ""
         raise SwarmError(
-            f"There is no text in {', '.join(sources)}.{passed_over} Give --data a plain text file or a folder of them."
+            f"There is no text in {', '.join(settings.sources)}.{passed_over} "
+            "Give --data text, JSON, CSV or Parquet files, or a folder of them."
         )
     return found
+
+
+def _examples(encoded: Iterable[Encoded], seq_len: int) -> Iterator[Tokens]:
+    text = TextRows(seq_len)
+    for part in encoded:
+        yield from text.add(part.text)
+        yield from part.chats
+    yield from text.finish()
+
+
+def _checked(encoded: Encoded, vocab_size: int) -> Encoded:
+    """Some tokenizers have a few more tokens than their model, which matters only if the data uses them."""
+    for tokens in encoded.text, *encoded.chats:
+        if (largest := max(tokens.max(initial=0), ~tokens.min(initial=0))) >= vocab_size:
+            raise SwarmError(
+                f"The data has the token id {largest:,}, but the model's vocabulary is {vocab_size:,}. "
+                "Raise model.vocab_size to the tokenizer's size."
+            )
+    return encoded
 
 
 def _check_space(survey: Survey, codec: TextCodec, dtype: TokenType, folder: Path) -> None:
@@ -108,7 +200,7 @@ def _check_space(survey: Survey, codec: TextCodec, dtype: TokenType, folder: Pat
     pieces = survey.sample[:ESTIMATE_PIECES]
     tokens_per_byte = sum(map(len, codec.encode_literally(pieces))) / max(1, len("".join(pieces).encode()))
     # The tokens lie on the disk twice: in order, and shuffled into shards.
-    needed = 2 * survey.text_bytes * tokens_per_byte * stored_dtype(dtype).itemsize
+    needed = 2 * (survey.text_bytes * tokens_per_byte + survey.ready_tokens) * stored_dtype(dtype).itemsize
     free = shutil.disk_usage(folder).free
     # It is only an estimate, and some mounted file systems report no free space at all.
     if 0 < free < 0.9 * needed:
@@ -118,67 +210,32 @@ def _check_space(survey: Survey, codec: TextCodec, dtype: TokenType, folder: Pat
         )
 
 
-def _check_enough(tokens: int, survey: Survey, seq_len: int) -> None:
+def _check_enough_text(tokens: int, tally: _Tally, seq_len: int) -> None:
     if tokens < fewest_tokens(seq_len):
         raise SwarmError(
-            f"The data is too small: its {survey.text_bytes:,} bytes of text make {tokens:,} tokens, and training "
+            f"The data is too small: its {tally.text_bytes:,} bytes of text make {tokens:,} tokens, and training "
             f"with windows of {seq_len:,} needs at least {fewest_tokens(seq_len):,}. "
             "Add more text, or lower train.seq_len."
         )
 
 
-def _tokenize(documents: Iterable[Document], codec: TextCodec) -> Iterator[Tokens]:
-    for pieces in _group_pieces(documents):
-        encoded = zip(pieces, codec.encode_literally(pieces), strict=True)
-        yield np.fromiter(
-            chain.from_iterable(ids if piece else [codec.end_of_text] for piece, ids in encoded), np.int32
+def _check_enough_chats(spool: ExampleSpool, tally: _Tally, seq_len: int) -> None:
+    if spool.can_be_split:
+        return
+    if tally.truncated:
+        raise SwarmError(f"The chats do not reach their answers in {seq_len:,} tokens. Raise train.seq_len.")
+    raise SwarmError("The data is too small: it takes two different chats, one to train on and one to score. Add more.")
+
+
+def _warnings(found: Sources, tally: _Tally, seq_len: int) -> list[str]:
+    warnings = []
+    if found.skipped:
+        warnings.append(f"{len(found.skipped):,} file(s) were passed over. `swarm data` shows which, and why.")
+    if empty := sum(reader.empty_records for reader in found.files.values()):
+        warnings.append(f"{empty:,} record(s) with no text or no answer were left out. `swarm data` shows where.")
+    if tally.truncated:
+        lost = f", and {tally.unanswered:,} of them left out as no answer remained" if tally.unanswered else ""
+        warnings.append(
+            f"{tally.truncated:,} chat(s) were truncated to {seq_len:,} tokens{lost}. A larger train.seq_len keeps more."
         )
-
-
-def _group_pieces(documents: Iterable[Document]) -> Iterator[list[str]]:
-    """Enough pieces at a time to keep the cores busy. An empty piece marks the end of a document."""
-    group: list[str] = []
-    characters = 0
-    for document in documents:
-        for piece in chain(cut_into_pieces(document), [""]):
-            group.append(piece)
-            characters += len(piece)
-            if characters >= ENCODE_CHARACTERS or len(group) >= ENCODE_PIECES:
-                yield group
-                group, characters = [], 0
-    if group:
-        yield group
-
-
-def _write_shard(in_order: IO[bytes], spans: Spans, dtype: TokenType, folder: Path) -> Shard:
-    width = stored_dtype(dtype).itemsize
-    blocks = []
-    for start, end in (spans * width).tolist():
-        in_order.seek(start)
-        blocks.append(in_order.read(end - start))
-    content = b"".join(blocks)
-    shard = Shard(hashlib.sha256(content).hexdigest(), len(content) // width, dtype)
-    write_whole(folder / shard.filename, content)
-    return shard
-
-
-def _percent(done: int, total: int) -> str:
-    """In steps of five, since a log gets a line for each."""
-    return f"{min(100, 20 * done // max(total, 1) * 5)}%"
-
-
-def _round_megabytes(count: int) -> int:
-    megabytes = count // 1_000_000
-    return megabytes - megabytes % int(10 ** (len(str(megabytes)) - 1))
-
-
-def _without_repeats(progress: Callable[[str], None]) -> Callable[[str], None]:
-    last = ""
-
-    def report(line: str) -> None:
-        nonlocal last
-        if line != last:
-            progress(line)
-        last = line
-
-    return report
+    return warnings

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from swarm.corpus.formats import Document
+from swarm.corpus.documents import Chat, Document, ReadyTokens
 from swarm.corpus.pieces import PIECE_CHARACTERS, cut_into_pieces
 
 # What holding one more piece costs, however short it is.
@@ -18,8 +18,10 @@ WIDE_BYTE_SURCHARGE = 3
 @dataclass(frozen=True)
 class Survey:
     documents: int
-    text_bytes: int
+    text_bytes: int  # without that of ready tokens
     sample: list[str]
+    chats: int
+    ready_tokens: int
 
 
 def survey_documents(
@@ -28,12 +30,18 @@ def survey_documents(
     """Every piece draws a random rank, and the sample is the highest-ranked pieces that fit in `sample_bytes`."""
     draw = random.Random(seed).random
     sample: list[tuple[float, int, str]] = []
-    count = text_bytes = held = 0
+    count = text_bytes = held = chats = ready_tokens = 0
     lowest_rank = 0.0
     for document in documents:
+        if isinstance(document, ReadyTokens):
+            count += document.documents
+            ready_tokens += len(document.tokens)
+            continue
         count += 1
+        chats += isinstance(document, Chat)
+        texts = [[message.content] for message in document.messages] if isinstance(document, Chat) else [document]
         # Training slows down with the square of a word's length, so words are cut short here.
-        for piece in cut_into_pieces(document, longest=PIECE_CHARACTERS):
+        for piece in (piece for text in texts for piece in cut_into_pieces(text, longest=PIECE_CHARACTERS)):
             size = len(piece.encode())
             text_bytes += size
             on_bytes(text_bytes)
@@ -45,4 +53,4 @@ def survey_documents(
             while held > sample_bytes:
                 lowest_rank, dropped, _ = heapq.heappop(sample)
                 held -= dropped
-    return Survey(count, text_bytes, [piece for _, _, piece in sorted(sample)])
+    return Survey(count, text_bytes, [piece for _, _, piece in sorted(sample)], chats, ready_tokens)

@@ -98,6 +98,10 @@ class TextCodec:
             count -= sum(token >= 0 and self._spellings[token].startswith(b" ") for token in first_tokens)
         return count
 
+    def extends(self, other: "TextCodec") -> bool:
+        """Whether each id of `other` stands for the same text here."""
+        return self._spellings[: other.size] == other._spellings
+
     @cached_property
     def longest_token(self) -> int:
         """In bytes."""

@@ -1,0 +1,95 @@
+"""A file of data, whose bytes come decompressed."""
+
+import bz2
+import gzip
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any, BinaryIO
+
+from swarm.errors import SwarmError
+
+# For one row, JSON value or line of a table. A text file can be of any size.
+MAX_RECORD_CHARACTERS = 16_000_000
+
+
+def _open_zstd(raw: BinaryIO) -> Any:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(raw, "zstd")
+
+
+_DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".gzip": gzip.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
+
+
+@dataclass(frozen=True)
+class DataFile:
+    name: str  # as the user knows it
+    path: Path
+    encoding: str
+
+    @property
+    def suffix(self) -> str:
+        return format_suffix(self.name)
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.path.suffix.lower() in _DECOMPRESSORS
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with explained_read(self.name), self.path.open("rb") as raw:
+            if not self.is_compressed:
+                yield raw
+                return
+            try:
+                with _DECOMPRESSORS[self.path.suffix.lower()](raw) as content:
+                    yield content
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise SwarmError(
+                    f"Cannot decompress {self.name}: {error}. It is cut short, damaged or misnamed. Fetch it again."
+                ) from error
+
+    def head(self, size: int) -> bytes:
+        with self.open() as content:
+            return content.read(size)
+
+    def at(self, line: int) -> str:
+        return f"{self.name}, line {line}"
+
+
+def format_suffix(name: str) -> str:
+    """.jsonl for both a.jsonl and A.JSONL.gz"""
+    path = PurePath(name.lower())
+    return PurePath(path.stem).suffix if path.suffix in _DECOMPRESSORS else path.suffix
+
+
+@contextmanager
+def explained_read(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SwarmError(
+            f"Cannot read {name}: {error.strerror or error}. Check its permissions, or leave it out of the data."
+        ) from error
+
+
+def malformed(place: str, fault: str) -> SwarmError:
+    return SwarmError(f"{place}: {fault}. Correct or remove that record.")
+
+
+def too_long(place: str) -> SwarmError:
+    return SwarmError(
+        f"{place}: one record is over the limit of {MAX_RECORD_CHARACTERS:,} characters, or a quote is never closed. "
+        "Split it into smaller records, or save its text as a .txt file, which has no limit."
+    )

@@ -1,0 +1,123 @@
+"""Which reader takes a file. A new format is a reader and a line in `choose_reader`."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Literal
+
+from swarm.corpus.documents import Document
+from swarm.corpus.readers import chats
+from swarm.corpus.readers.columns import USUAL_NAMES, looks_like_a_value, plain_name
+from swarm.corpus.readers.delimited import Table
+from swarm.corpus.readers.file import DataFile, format_suffix
+from swarm.corpus.readers.json_values import holds_one_object, read_json
+from swarm.corpus.readers.parquet import read_parquet
+from swarm.corpus.readers.records import RecordReader
+from swarm.corpus.readers.text import is_binary, read_chunks
+from swarm.corpus.readers.tokens import read_tokens, token_format
+from swarm.corpus.tokenizer import TextCodec
+from swarm.errors import SwarmError
+from swarm.recipe.data import DataSettings
+
+EMPTY = "it is empty"
+TOKEN_SUFFIXES = (".bin", ".ds", ".lalt")
+
+_SETTINGS = "it holds settings, not records with text"
+_REASONS = {
+    "it is a spreadsheet (save it as CSV)": ".xls .xlsx .ods .numbers",
+    "it is not a format that is read (save it as Parquet or JSON Lines)": ".arrow .feather .ipynb .sqlite .db",
+    "it is an archive (unpack it)": ".zip .tar .tgz .7z .rar",
+    "it is not plain text": ".pdf .rtf .doc .docx .odt .epub",
+    "it is an image, a sound or a video": ".png .jpg .jpeg .gif .webp .svg .bmp .ico .mp3 .mp4 .wav .flac .ogg",
+    # These need not have a NUL near their start.
+    "it is binary": ".npy .npz .pt .pth .pkl .safetensors .gguf .onnx .model .pyc",
+}
+_REASON_BY_SUFFIX = {suffix: reason for reason, suffixes in _REASONS.items() for suffix in suffixes.split()}
+_SETTINGS_NAME = re.compile(
+    r"(.*config|package(-lock)?|tokenizer|vocab|special_tokens_map|dataset_infos?|settings|.*\.index)\.json"
+)
+_PICKLE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")  # of what torch.save writes
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+@dataclass(frozen=True)
+class Reader:
+    kind: Literal["text", "table", "chats", "tokens"]
+    description: str
+    read: Callable[[], Iterator[Document]]
+
+    @property
+    def empty_records(self) -> int:
+        return self.read.empty_records if isinstance(self.read, RecordReader) else 0
+
+
+def reason_by_name(name: str) -> str | None:
+    """Why a file is not data, where that shows without opening it."""
+    if name.endswith((".ds.index", ".ds.metadata", ".ds.loss")):
+        return "it only describes a token file"
+    if _SETTINGS_NAME.fullmatch(PurePath(name).name.lower()):
+        return _SETTINGS
+    return _REASON_BY_SUFFIX.get(format_suffix(name))
+
+
+def choose_reader(file: DataFile, settings: DataSettings, codec: TextCodec | None) -> Reader | str:
+    """The reader for a regular file, or the reason that there is none. `codec` is for token files."""
+    if reason := reason_by_name(file.name):
+        return reason
+    if file.suffix == ".parquet" and file.is_compressed:
+        return _parquet_reader(file, settings)
+    if not (head := file.head(len(_LFS_POINTER))):
+        return EMPTY
+    if head == _LFS_POINTER:
+        raise SwarmError(f"{file.name} is only a Git LFS pointer to the data. Run `git lfs pull` in its folder.")
+    if file.suffix == ".parquet":
+        return _parquet_reader(file, settings)
+    if file.suffix in TOKEN_SUFFIXES:
+        if head.startswith(_PICKLE_STARTS):
+            return "it is binary"
+        if codec is None:
+            return "it is not text (if it holds ready tokens, set data.tokenizer to the tokenizer that made them)"
+        return Reader("tokens", f"{token_format(file)} tokens", partial(read_tokens, file, codec))
+    if is_binary(file):
+        return "it is binary (if it is UTF-16 text, set data.encoding)"
+    if file.suffix in (".json", ".jsonl", ".ndjson"):
+        return _json_reader(file, settings)
+    if file.suffix in (".csv", ".tsv", ".tab"):
+        return _table_reader(file, settings)
+    return Reader("text", "text", lambda: iter([read_chunks(file)]))
+
+
+def _json_reader(file: DataFile, settings: DataSettings) -> Reader | str:
+    records = partial(read_json, file)
+    if file.suffix == ".json" and holds_one_object(file):
+        names = {*USUAL_NAMES, *chats.HEADER_KEYS, plain_name(settings.text_column or "text")}
+        if names.isdisjoint(map(plain_name, next(records())[1])):
+            return "it is one JSON object with no `text` or chat in it (data.text_column can name another key)"
+    return _described("JSON", RecordReader(records, settings.text_column))
+
+
+def _table_reader(file: DataFile, settings: DataSettings) -> Reader | str:
+    names = [settings.text_column] if settings.text_column else []
+    table = Table(file, {*USUAL_NAMES, *chats.HEADER_KEYS, *map(plain_name, names)})
+    place = file.at(table.header_line)
+    records = RecordReader(table.records, settings.text_column, place)
+    if records.column and not settings.text_column and looks_like_a_value(records.column):
+        raise SwarmError(
+            f"{place}: {records.column!r:.60} looks like text, not like a column's name. Add a header row with `text` "
+            "above that column. If it is the name, give it as data.text_column."
+        )
+    return _described("table" + (f", header on line {table.header_line}" if table.header_line > 1 else ""), records)
+
+
+def _parquet_reader(file: DataFile, settings: DataSettings) -> Reader | str:
+    return _described("Parquet", RecordReader(partial(read_parquet, file), settings.text_column, file.name))
+
+
+def _described(form: str, records: RecordReader) -> Reader | str:
+    if not records.has_text:
+        return "it has no records" if records.is_empty else "it has no column of text (data.text_column can name one)"
+    if records.has_chats:
+        return Reader("chats", f"{form}, chats", records)
+    return Reader("table", form if records.column is None else f"{form}, column {records.column!r}", records)

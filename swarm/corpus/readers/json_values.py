@@ -1,0 +1,130 @@
+"""The records of a JSON or JSON Lines file, one at a time, however the file is split into lines."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from swarm.corpus.readers import file as files
+from swarm.corpus.readers.chats import is_message
+from swarm.corpus.readers.file import DataFile, malformed, too_long
+from swarm.corpus.readers.text import read_chunks
+
+Records = Iterator[tuple[str, Any]]  # each with its place in the file
+
+# An object with one of these holds the records, as in {"version": 1, "data": [...]}.
+_WRAPPERS = {"data", "records", "rows", "items", "examples", "documents", "samples", "instances", "train", "texts"}
+# Files that were joined keep their byte order marks.
+_NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
+_LONGEST_LITERAL = 16  # an error this near the end of what was read may only mean that more is to come
+
+
+def read_json(file: DataFile) -> Records:
+    scanner = _Scanner(file)
+    while start := scanner.peek():
+        records = _unwrap(*scanner.value()) if start != "[" else _items(scanner)
+        for place, record in islice(records, 1):
+            if is_message(record):  # so the whole list is one chat
+                yield place, _gather(place, chain([(place, record)], records))
+            else:
+                yield place, record
+        yield from records
+
+
+def holds_one_object(file: DataFile) -> bool:
+    scanner = _Scanner(file)
+    return scanner.peek() == "{" and _wrapped(scanner.value()[1]) is None and not scanner.peek()
+
+
+def _items(scanner: "_Scanner") -> Records:
+    scanner.skip()
+    while scanner.peek() != "]":
+        yield scanner.value()
+        if scanner.peek() == ",":
+            scanner.skip()
+        elif scanner.peek() != "]":
+            raise malformed(scanner.place, "this is not valid JSON (a comma or ] is missing)")
+    scanner.skip()
+
+
+def _wrapped(value: object) -> list[Any] | None:
+    if not isinstance(value, dict) or "text" in value:
+        return None
+    lists = [item for key, item in value.items() if isinstance(item, list) and key.lower() in _WRAPPERS]
+    return lists[0] if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict | str) else None
+
+
+def _unwrap(place: str, value: object) -> Records:
+    if (records := _wrapped(value)) is None:
+        return iter([(place, value)])
+    return ((f"{place}, record {number}", record) for number, record in enumerate(records, 1))
+
+
+def _gather(place: str, records: Records) -> list[Any]:
+    messages, size = [], 0
+    for _, message in records:
+        messages.append(message)
+        if (size := size + len(str(message))) > files.MAX_RECORD_CHARACTERS:
+            raise too_long(place)
+    return messages
+
+
+class _Scanner:
+    def __init__(self, file: DataFile) -> None:
+        self._file, self._chunks = file, read_chunks(file)
+        self._decode = json.JSONDecoder().raw_decode
+        self._text, self._at, self._line = "", 0, 1
+
+    @property
+    def place(self) -> str:
+        return self._file.at(self._line)
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(found.start())
+        return found[0]
+
+    def skip(self) -> None:
+        self._at += 1
+
+    def value(self) -> tuple[str, Any]:
+        self.peek()
+        place = self.place
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                if error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_LITERAL:
+                    if self._read_more():
+                        continue
+                line = self._line + self._text.count("\n", self._at, error.pos)
+                where = f" on line {line}" if line != self._line else ""
+                fault = error.msg.removesuffix(" at").removesuffix(" starting")
+                raise malformed(place, f"the record that starts here is not valid JSON ({fault}{where})") from None
+            except (RecursionError, ValueError):
+                raise malformed(place, "this JSON is nested too deeply, or has too long a number") from None
+        self._move(end)
+        return place, value
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is unread, so that a long record is parsed only a few times."""
+        parts = [self._text[self._at :]]
+        size = unread = len(parts[0])
+        if unread > files.MAX_RECORD_CHARACTERS:
+            raise too_long(self.place)
+        while size <= min(2 * unread, files.MAX_RECORD_CHARACTERS) and (chunk := next(self._chunks, None)) is not None:
+            parts.append(chunk)
+            size += len(chunk)
+        if size > unread:
+            self._text, self._at = "".join(parts), 0
+        return size > unread

@@ -1,0 +1,128 @@
+"""From documents to tokens, in order, on all cores and in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain
+
+import numpy as np
+
+from swarm.corpus.chat import ChatFormat, Rendered
+from swarm.corpus.documents import Chat, Document, ReadyTokens
+from swarm.corpus.pieces import cut_into_pieces
+from swarm.corpus.tokenizer import TextCodec
+from swarm.model.layout import Tokens
+
+ENCODE_CHARACTERS = 1 << 18
+ENCODE_PIECES = 4096
+# While Python reads one group and unpacks another, the tokenizer's own threads have a third.
+_GROUPS_AT_ONCE = 3
+# Put before a piece from the middle of a document, so that the tokenizer does not take it for a start.
+_LEAD_INS = ("a", "0", "\n")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    text_bytes: int
+    text: Tokens = field(default_factory=lambda: np.empty(0, np.int32))  # each document ends in end-of-text
+    chats: list[Tokens] = field(default_factory=list)  # at most seq_len long, with unscored tokens as ~id
+    truncated: int = 0
+    unanswered: int = 0  # truncated before their first answer, and so left out
+
+
+@dataclass
+class _Group:
+    pieces: list[tuple[str, bool]] = field(default_factory=list)  # and whether it opens a document; "" ends one
+    chats: list[Rendered] = field(default_factory=list)
+    size: int = 0
+    chat_bytes: int = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.size >= ENCODE_CHARACTERS or len(self.pieces) + len(self.chats) >= ENCODE_PIECES
+
+
+class Encoder:
+    def __init__(self, codec: TextCodec, seq_len: int) -> None:
+        self._codec, self._seq_len = codec, seq_len
+        lead_ins = list(zip(_LEAD_INS, codec.encode_literally(list(_LEAD_INS)), strict=True))
+        first, space, comma, *joined = codec.encode_literally(["a", " b", ",", "a b", "a,"])
+        self._lead_ins = [] if joined == [first + space, first + comma] else lead_ins
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[Encoded]:
+        with ThreadPoolExecutor(_GROUPS_AT_ONCE, "tokenize") as threads:
+            under_way: deque[Future[Encoded]] = deque()
+            for task in self._tasks(documents):
+                under_way.append(threads.submit(task))
+                if len(under_way) > _GROUPS_AT_ONCE:
+                    yield under_way.popleft().result()
+            while under_way:
+                yield under_way.popleft().result()
+
+    @cached_property
+    def _chat_format(self) -> ChatFormat:
+        return ChatFormat(self._codec)
+
+    def _tasks(self, documents: Iterable[Document]) -> Iterator[Callable[[], Encoded]]:
+        group = _Group()
+        for document in documents:
+            if isinstance(document, ReadyTokens):
+                if group.pieces:
+                    yield partial(self._encode_group, group)
+                    group = _Group()
+                yield partial(Encoded, self._codec.count_bytes(document.tokens), document.tokens)
+                continue
+            if isinstance(document, Chat):
+                group.chat_bytes += sum(len(message.content.encode()) for message in document.messages)
+            for part in self._parts(document):
+                if isinstance(part, Rendered):
+                    group.chats.append(part)
+                else:
+                    group.pieces.append(part)
+                group.size += len(part[0])
+                if group.is_full:
+                    yield partial(self._encode_group, group)
+                    group = _Group()
+        yield partial(self._encode_group, group)
+
+    def _parts(self, document: Iterable[str] | Chat) -> Iterator[Rendered | tuple[str, bool]]:
+        if isinstance(document, Chat):
+            # What lies past this cannot be in the first seq_len tokens, and would only cost memory.
+            reach = (self._seq_len + 2) * max(64, self._codec.longest_token)
+            rendered = self._chat_format.render(document)
+            yield rendered._replace(text=rendered.text[:reach])
+            return
+        pieces = cut_into_pieces(document, like_gpt2=self._codec.splits_like_gpt2)
+        for number, piece in enumerate(chain(pieces, [""])):
+            yield piece, number == 0
+
+    def _encode_group(self, group: _Group) -> Encoded:
+        text_bytes = sum(len(text.encode()) for text, _ in group.pieces) + group.chat_bytes
+        encoded = Encoded(text_bytes, np.fromiter(chain.from_iterable(self._encode_pieces(group.pieces)), np.int32))
+        if not group.chats:
+            return encoded
+        whole = self._chat_format.encode(group.chats)
+        kept = [chat[: self._seq_len].copy() for chat in whole if chat[: self._seq_len].max(initial=-1) >= 0]
+        truncated = sum(len(chat) > self._seq_len for chat in whole)
+        return replace(encoded, chats=kept, truncated=truncated, unanswered=len(whole) - len(kept))
+
+    def _encode_pieces(self, pieces: list[tuple[str, bool]]) -> Iterator[list[int]]:
+        codec = self._codec
+        lead_in, lead_ids = self._lead_ins[0] if self._lead_ins else ("", [])
+        texts = [text if opens or not text else lead_in + text for text, opens in pieces]
+        for (text, opens), ids in zip(pieces, codec.encode_literally(texts), strict=True):
+            if not text:
+                yield [codec.end_of_text]
+            elif opens:
+                yield codec.start_tokens + ids
+            else:
+                yield ids[len(lead_ids) :] if ids[: len(lead_ids)] == lead_ids else self._encode_mid_word(text)
+
+    def _encode_mid_word(self, text: str) -> list[int]:
+        for lead_in, lead_ids in self._lead_ins[1:]:
+            [ids] = self._codec.encode_literally([lead_in + text])
+            if ids[: len(lead_ids)] == lead_ids:
+                return ids[len(lead_ids) :]
+        return self._codec.encode_literally([text])[0]
