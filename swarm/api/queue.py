@@ -82,7 +82,7 @@ class Queue:
         return job
 
     def list(self) -> Jobs:
-        """Every job, oldest first. One that runs a node has `tokens`, `budget`, `loss` and more in its `report`."""
+        """Every job, oldest first. One that runs a node has `tokens`, `budget`, `val_loss` and more in its `report`."""
         with self._open() as db:
             return records.list_jobs(db)
 

@@ -3,9 +3,12 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from swarm.api.creation import ensure_run
+from swarm.api.idle import IdleNode
 from swarm.api.opening import Address, patiently
+from swarm.api.reporting import Trainer, running
 from swarm.api.status import Status, summarize
 from swarm.engines.choice import check_request
 from swarm.errors import SwarmError
@@ -13,11 +16,13 @@ from swarm.node.capacity import Resources
 from swarm.node.node import Node, NodeOptions, Progress
 from swarm.node.notify import Notifier
 from swarm.recipe import gather_keys
-from swarm.run.run import open_run
+from swarm.run.run import Run, open_run
 from swarm.stores import open_store
 from swarm.units import parse_duration
 
 log = logging.getLogger(__name__)
+
+Opened = TypeVar("Opened")
 
 LONGEST_NAME = 64
 _START_PATIENCE = 300.0  # a machine that restarts during an outage should still join
@@ -41,6 +46,7 @@ def train(
     rounds: int | None = None,
     notify: str | None = None,
     workdir: Address | None = None,
+    when_idle: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Status:
     """`init`, then `join`: create the run if the store is empty, and train it. Calling it again resumes."""
@@ -56,7 +62,7 @@ def train(
         notify=notify,
         workdir=workdir,
     )
-    return _run_to_the_end(open_node(store, options, keys), on_progress)
+    return _run_to_the_end(open_trainer(store, options, keys, when_idle), on_progress)
 
 
 def join(
@@ -71,12 +77,14 @@ def join(
     rounds: int | None = None,
     notify: str | None = None,
     workdir: Address | None = None,
+    when_idle: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Status:
     """Train the run in `store` until its budget, `duration` (seconds, or "30m") or that many more `rounds`.
 
     `device` is auto, cpu, cuda or mps; `gpus` chooses among NVIDIA GPUs, as in [0, 1]; `engine` is auto, native or
     torch. `on_progress` is called about once a second. An interrupt stops the node cleanly, and the call returns.
+    With `when_idle` it trains only on the CPUs and GPUs that nobody else is using.
     """
     options = node_options(
         workers=workers,
@@ -89,7 +97,7 @@ def join(
         notify=notify,
         workdir=workdir,
     )
-    return _run_to_the_end(open_node(store, options), on_progress)
+    return _run_to_the_end(open_trainer(store, options, None, when_idle), on_progress)
 
 
 def node_options(
@@ -124,11 +132,28 @@ def node_options(
 
 def open_node(store: Address, options: NodeOptions, recipe_keys: Mapping[str, object] | None = None) -> Node:
     """A node that is ready to start. With `recipe_keys`, even none, a missing run is created."""
+    return _open(Node, store, options, recipe_keys, options.resources)
+
+
+def open_trainer(
+    store: Address, options: NodeOptions, recipe_keys: Mapping[str, object] | None, when_idle: bool
+) -> Node | IdleNode:
+    if when_idle:  # creating the run must touch no GPU: someone else may be on it
+        return _open(IdleNode, store, options, recipe_keys, Resources(workers=0))
+    return open_node(store, options, recipe_keys)
+
+
+def _open(
+    make: Callable[[Run, NodeOptions], Opened],
+    store: Address,
+    options: NodeOptions,
+    recipe_keys: Mapping[str, object] | None,
+    to_create: Resources,
+) -> Opened:
     opened = open_store(store)
 
-    def attempt() -> Node:
-        run = open_run(opened) if recipe_keys is None else ensure_run(opened, recipe_keys, options.resources)
-        return Node(run, options)
+    def attempt() -> Opened:
+        return make(open_run(opened) if recipe_keys is None else ensure_run(opened, recipe_keys, to_create), options)
 
     try:
         return patiently(attempt, min(_START_PATIENCE, options.seconds or _START_PATIENCE))
@@ -147,15 +172,12 @@ def _gpu_numbers(gpus: str | Sequence[int] | None) -> tuple[int, ...] | None:
     return tuple(map(int, words))
 
 
-def _run_to_the_end(node: Node, on_progress: Callable[[Progress], None] | None) -> Status:
-    node.start()
-    try:
-        while not node.wait(1):
-            if on_progress:
-                on_progress(node.progress())
-    except KeyboardInterrupt:
-        log.info("Stopping: handing in the work done so far.")
-    finally:
-        node.stop()
-        node.wait()
+def _run_to_the_end(node: Trainer, on_progress: Callable[[Progress], None] | None) -> Status:
+    with running(node):
+        try:
+            while not node.wait(1):
+                if on_progress:
+                    on_progress(node.progress())
+        except KeyboardInterrupt:
+            log.info("Stopping: handing in the work done so far.")
     return summarize(node.replica.run, node.replica.history)

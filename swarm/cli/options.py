@@ -45,6 +45,10 @@ For = Annotated[str | None, _node("--for", "TIME", "Stop after this long, such a
 Rounds = Annotated[int | None, _node("--rounds", "N", "Stop after this many more rounds.")]
 Notify = Annotated[str | None, _node("--notify", "URL", "Report finished, paused and failed here.", "SWARM_NOTIFY")]
 Workdir = Annotated[str | None, _node("--workdir", "DIR", "Where this node keeps its checkpoints.")]
+WhenIdle = Annotated[
+    bool,
+    typer.Option("--when-idle", help="Use only the CPUs and GPUs that nobody else is using.", rich_help_panel="Node"),
+]
 
 NoUi = Annotated[bool, typer.Option("--no-ui", help="Serve no dashboard.", rich_help_panel="Dashboard")]
 Host = Annotated[str, typer.Option("--host", help="The address to listen on.", rich_help_panel="Dashboard")]

@@ -13,14 +13,15 @@ from swarm.cli.output import err
 from swarm.units import format_count, format_duration
 
 if TYPE_CHECKING:
-    from swarm.node.node import Node, Progress
+    from swarm.api.reporting import Trainer
+    from swarm.node.node import Progress
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
-def show_until_ended(node: "Node") -> None:
+def show_until_ended(node: "Trainer") -> None:
     if err.is_terminal and not err.is_dumb_terminal:
         with Live(console=err, auto_refresh=False, transient=True) as live:
             while not node.wait(0.5):

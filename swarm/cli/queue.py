@@ -111,7 +111,7 @@ def interrupt_on_signals() -> None:
 
 def progress_and_loss(report: "Report") -> tuple[str, str]:
     """Any job may write a report, so nothing in it is taken for granted."""
-    tokens, budget, loss = (report.get(key) for key in ("tokens", "budget", "loss"))
+    tokens, budget, loss = (report.get(key) for key in ("tokens", "budget", "val_loss"))
     progress = ""
     if isinstance(tokens, int) and isinstance(budget, int) and 0 < budget < 10**18:
         progress = f"{100 * tokens // budget}% of {format_count(budget)}"

@@ -16,7 +16,8 @@ from swarm.errors import SwarmError
 from swarm.units import format_count
 
 if TYPE_CHECKING:
-    from swarm.node.node import Node, NodeOptions
+    from swarm.api.reporting import Trainer
+    from swarm.node.node import NodeOptions
 
 commands = typer.Typer()
 
@@ -39,6 +40,7 @@ def train(
     rounds: options.Rounds = None,
     notify: options.Notify = None,
     workdir: options.Workdir = None,
+    when_idle: options.WhenIdle = False,
     no_ui: options.NoUi = False,
     host: options.Host = options.LOOPBACK,
     port: options.Port = None,
@@ -60,7 +62,7 @@ def train(
         notify=notify,
         workdir=workdir,
     )
-    _run_node(store, chosen, keys, None if no_ui else (host, port))
+    _run_node(store, chosen, keys, None if no_ui else (host, port), when_idle)
 
 
 @commands.command(rich_help_panel="Train")
@@ -91,6 +93,7 @@ def join(
     rounds: options.Rounds = None,
     notify: options.Notify = None,
     workdir: options.Workdir = None,
+    when_idle: options.WhenIdle = False,
     no_ui: options.NoUi = False,
     host: options.Host = options.LOOPBACK,
     port: options.Port = None,
@@ -109,30 +112,34 @@ def join(
         notify=notify,
         workdir=workdir,
     )
-    _run_node(store, chosen, None, None if no_ui else (host, port))
+    _run_node(store, chosen, None, None if no_ui else (host, port), when_idle)
 
 
 def _run_node(
-    store: str, chosen: "NodeOptions", keys: Mapping[str, object] | None, dashboard: tuple[str, int | None] | None
+    store: str,
+    chosen: "NodeOptions",
+    keys: Mapping[str, object] | None,
+    dashboard: tuple[str, int | None] | None,
+    when_idle: bool,
 ) -> None:
+    from swarm.api.idle import IdleNode
     from swarm.api.live import LiveRun
-    from swarm.api.training import open_node
+    from swarm.api.reporting import running
+    from swarm.api.training import open_trainer
     from swarm.web.address import check_address
 
     if dashboard:
         check_address(*dashboard)
-    node = open_node(store, chosen, keys)
+    node = open_trainer(store, chosen, keys, when_idle)
     has_work = node.replica.head.record.state not in ("finished", "stopped")
     _stop_on_signals(node)
-    node.start()
-    with ExitStack() as stack:
-        stack.callback(node.wait)
-        stack.callback(node.stop)
+    with running(node), ExitStack() as stack:
         if dashboard and has_work:
             from swarm.web.dashboard import serve_dashboard  # after the start: importing Gradio takes seconds
 
+            live = node.live if isinstance(node, IdleNode) else LiveRun(node.replica, node)
             try:
-                url = stack.enter_context(serve_dashboard(LiveRun(node.replica, node), *dashboard))
+                url = stack.enter_context(serve_dashboard(live, *dashboard))
                 err.print(f"Dashboard: {url}", style="bold")
             except SwarmError as error:
                 err.print(f"{error} Training goes on without it.", style="yellow")
@@ -140,7 +147,7 @@ def _run_node(
     _say_goodbye(node)
 
 
-def _stop_on_signals(node: "Node") -> None:
+def _stop_on_signals(node: "Trainer") -> None:
     def stop_cleanly(number: int, _frame: object) -> None:
         node.stop()
         # Leaving at once is safe too: everything is written whole, and workers exit when their pipes close.
@@ -154,7 +161,7 @@ def _stop_on_signals(node: "Node") -> None:
             signal.signal(number, stop_cleanly)
 
 
-def _say_goodbye(node: "Node") -> None:
+def _say_goodbye(node: "Trainer") -> None:
     from swarm.api.generation import Sampling, Writer
 
     run, head = node.replica.run, node.replica.head

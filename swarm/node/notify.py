@@ -13,7 +13,7 @@ class Notifier:
         import apprise  # slow to import, and most nodes have no use for it
 
         logging.getLogger("apprise").disabled = True  # its messages can quote the URL
-        self._service = apprise.Apprise()
+        self.url, self._service = url, apprise.Apprise()
         # A web address that no known service claims is a plain webhook, which gets JSON.
         if not (self._service.add([url]) or self._service.add([re.sub("^http", "json", url, flags=re.IGNORECASE)])):
             raise SwarmError(
