@@ -71,10 +71,8 @@ def prepare_corpus(
     folder: Path,
     progress: Callable[[str], None],
     tokenizer: TokenizerSpec | None = None,
-    encoding: str | None = None,  # OLD
 ) -> Corpus:
     """Write the data's tokens to `folder` as shards. With no tokenizer given or named, train one."""
-    settings = DataSettings(sources=settings, encoding=encoding) if encoding else settings  # OLD
     report = Progress(progress)
     codec = _given_codec(settings, tokenizer)
     if codec is None:
@@ -133,12 +131,11 @@ def holds_chats(settings: DataSettings) -> bool:
     return bool(paths) and Sources(settings.model_copy(update={"sources": paths})).has_chats
 
 
-def stream_tokens(
-    settings: DataSettings, *, codec: TextCodec, seq_len: int = 128, encoding: str | None = None
-) -> Iterator[Tokens]:
+def stream_tokens(settings: DataSettings, *, codec: TextCodec, seq_len: int) -> Iterator[Tokens]:
     """The data's tokens in order, as arrays of bounded length. Joined, they are what `scoring_batch` takes."""
-    settings = DataSettings(sources=settings, encoding=encoding) if encoding else settings  # OLD
     found, tally = _find_data(settings, codec), _Tally()
+    if any(reader.kind == "tokens" for reader in found.files.values()):
+        _given_codec(settings, codec.spec)  # refuses the ids of another tokenizer
     encoded = map(tally.add, Encoder(codec, seq_len).encode(found.documents()))
     if found.has_chats:
         yield from rows_in_order(_examples(encoded, seq_len), seq_len, codec.end_of_text)
@@ -236,6 +233,7 @@ def _warnings(found: Sources, tally: _Tally, seq_len: int) -> list[str]:
     if tally.truncated:
         lost = f", and {tally.unanswered:,} of them left out as no answer remained" if tally.unanswered else ""
         warnings.append(
-            f"{tally.truncated:,} chat(s) were truncated to {seq_len:,} tokens{lost}. A larger train.seq_len keeps more."
+            f"{tally.truncated:,} chat(s) were truncated to {seq_len:,} tokens{lost}. "
+            "A larger train.seq_len keeps more."
         )
     return warnings

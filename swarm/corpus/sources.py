@@ -21,8 +21,9 @@ HIDDEN = "it is hidden"
 PAPERWORK = "it is about the data (name it to read it)"
 
 _TOOL_FOLDERS = {"__pycache__", "node_modules", "__MACOSX"}
+# Such as README.md, README_zh.md, LICENSE-MIT and CITATION.cff, but not license.py.
 _PAPERWORK = re.compile(
-    r"(?i:readme|changelog|licen[cs]e|copying|citation)([-_.]([A-Z][A-Z\d.-]*|[a-z]{2}))?(?i:\.(md|txt|rst|cff))?|NOTICE"
+    r"(?i:readme|changelog|licen[cs]e|copying|citation)([-_.][A-Z][A-Z\d.-]*|[-_.][a-z]{2}(?=\.))?(?i:\.(md|txt|rst|cff))?"
 )
 _TRAINING_SPLIT = re.compile(r"(^|[\W_])train(ing)?([\W_\d]|$)")
 _OTHER_SPLIT = re.compile(r"(^|[\W_])(test|testing|validation|valid|val|dev|eval)([\W_\d]|$)")

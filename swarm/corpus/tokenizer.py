@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from swarm.corpus.literal import literal_twin
-from swarm.corpus.spec import END_OF_TEXT as END_OF_TEXT
 from swarm.corpus.spec import SPECIAL_TOKENS, TokenizerSpec
 from swarm.corpus.spelling import spell_tokens
 from swarm.errors import SwarmError

@@ -9,13 +9,15 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from swarm.corpus import prepare, splitting
+from swarm.corpus import prepare, splitting, tokenizing
 from swarm.corpus.prepare import prepare_corpus, stream_tokens
 from swarm.corpus.shards import Shard, decode_shard
+from swarm.corpus.spec import END_OF_TEXT
 from swarm.corpus.splitting import fewest_tokens, split_positions
 from swarm.corpus.survey import survey_documents
-from swarm.corpus.tokenizer import END_OF_TEXT, TextCodec
+from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
+from swarm.recipe.data import DataSettings
 from tests.corpus.texts import chinese, english
 
 
@@ -23,11 +25,11 @@ def save(folder, texts):
     folder.mkdir(parents=True, exist_ok=True)
     for number, text in enumerate(texts):
         (folder / f"{number}.txt").write_text(text, encoding="utf-8")
-    return [str(folder)]
+    return DataSettings(sources=[str(folder)])
 
 
 def build(root, texts, **changes):
-    options = {"encoding": "utf-8", "vocab_size": 400, "seq_len": 32, "seed": 0, "progress": lambda line: None}
+    options = {"vocab_size": 400, "seq_len": 32, "seed": 0, "progress": lambda line: None}
     return prepare_corpus(save(root / "text", texts), folder=root / "shards", **options | changes)
 
 
@@ -88,7 +90,7 @@ def test_the_tokenizer_sample_is_bounded_and_from_all_over():
 
 def test_memory_does_not_grow_with_the_length_of_a_line(tmp_path, monkeypatch):
     monkeypatch.setattr(prepare, "SAMPLE_BYTES", 50_000)
-    monkeypatch.setattr(prepare, "ENCODE_CHARACTERS", 20_000)
+    monkeypatch.setattr(tokenizing, "ENCODE_CHARACTERS", 20_000)
     monkeypatch.setattr(splitting, "SHARD_TOKENS", 20_000)
     peaks = []
     for repeats in 3, 24:
@@ -102,7 +104,7 @@ def test_memory_does_not_grow_with_the_length_of_a_line(tmp_path, monkeypatch):
 
 def test_the_name_of_a_special_token_in_a_document_stays_text(tmp_path, codec):
     texts = [f"before {END_OF_TEXT} after <|im_start|>", english(5000)]
-    tokens = np.concatenate(list(stream_tokens(save(tmp_path, texts), encoding="utf-8", codec=codec)))
+    tokens = np.concatenate(list(stream_tokens(save(tmp_path, texts), codec=codec, seq_len=32)))
     assert codec.decode(tokens) == "".join(text + END_OF_TEXT for text in texts)
     assert np.count_nonzero(tokens == codec.end_of_text) == 2
 

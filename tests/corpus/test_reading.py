@@ -2,34 +2,18 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from swarm.api.data import preview_data
-from swarm.corpus import plain_text
-from swarm.corpus.sources import Sources
+from swarm.corpus.readers import text as plain_text
 from swarm.errors import SwarmError
+from tests.corpus.files import read, reasons, write
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def write(files):
-    for name, content in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-
-
-def read(*names, encoding="utf-8"):
-    return ["".join(document) for document in Sources(names, encoding).documents()]
-
-
-def reasons(*names):
-    return {skipped.path: skipped.reason for skipped in preview_data(names).skipped}
-
-
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     text=st.text(st.sampled_from("a \t\r\n\ufeff\x0c\u2028é山🙂")),
     encoding=st.sampled_from(["utf-8", "utf-16-le", "utf-16-be", "gb18030"]),
@@ -65,24 +49,24 @@ def test_utf8_read_as_utf16_and_an_unknown_encoding_lead_to_the_setting():
     write({"a.txt": "plain words\n"})
     for encoding in "utf-16", "utf-9", "base64":
         with pytest.raises(SwarmError, match=r"data\.encoding"):
-            read("a.txt", encoding=encoding)
+            preview_data(["a.txt"], settings={"data.encoding": encoding})
 
 
 def test_a_folder_is_read_in_order_and_what_is_passed_over_is_reported():
-    write({"d/z.py": "4", "d/b/README": "2", "d/a.TXT": "1", "d/c é [1].md": "3"})
-    write({"d/.env": "x", "d/.git/HEAD": "x", "d/program": b"\x7fELF\0", "d/t.CSV": "x", "d/empty.txt": ""})
+    write({"d/z.py": "4", "d/b/notes": "2", "d/a.TXT": "1", "d/c é [1].md": "3"})
+    write({"d/.env": "x", "d/.git/HEAD": "x", "d/program": b"\x7fELF\0", "d/t.XLSX": "x", "d/empty.txt": ""})
     write({"d/run/run.json": "{}", "d/run/README.md": "x"})
     os.mkfifo("d/pipe")
     Path("d/gone").symlink_to("nowhere")
     assert read("d") == ["1", "2", "3", "4"]
-    expected = {".env": "hidden", ".git": "hidden", "program": "binary", "t.CSV": "tables", "empty.txt": "empty"}
+    expected = {".env": "hidden", ".git": "hidden", "program": "binary", "t.XLSX": "spreadsheet", "empty.txt": "empty"}
     expected |= {"run": "swarmtrain run", "pipe": "regular file", "gone": "broken link"}
     found = reasons("d")
     assert found.keys() == {f"d/{name}" for name in expected}
     assert all(word in found[f"d/{name}"] for name, word in expected.items())
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.jsonl", "a.csv", "a.parquet", "a.txt.gz", ".env", "program"])
+@pytest.mark.parametrize("name", ["a.pdf", "a.tar.gz", "config.json", "a.ds", ".env", "program"])
 def test_naming_a_file_that_is_not_read_is_an_error(name):
     write({name: b"x\0" if name == "program" else b"x"})
     with pytest.raises(SwarmError, match=f"Cannot use {name} as data"):

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from swarm.corpus.pieces import cut_into_pieces
-from swarm.corpus.tokenizer import END_OF_TEXT, SPECIAL_TOKENS, TextCodec, train_tokenizer
+from swarm.corpus.spec import END_OF_TEXT, SPECIAL_TOKENS
+from swarm.corpus.tokenizer import TextCodec, train_tokenizer
 from tests.corpus.texts import awkward_text, chinese, english
 
 
@@ -39,10 +40,10 @@ def test_a_stream_holds_back_half_a_character(codec):
 
 
 @given(data=st.data())
-def test_a_stream_of_any_tokens_gives_what_decoding_them_gives(codec, data):
+def test_a_stream_of_any_tokens_gives_the_text_of_transformers_without_its_broken_characters(codec, oracle, data):
     # A model's vocabulary may be larger than its tokenizer's.
     ids = data.draw(st.lists(st.integers(0, codec.size + 20), max_size=40)) + codec.encode(".")
-    assert "".join(map(codec.stream(), ids)) == codec.decode(ids)
+    assert "".join(map(codec.stream(), ids)) == oracle.decode(ids).replace("\ufffd", "")
 
 
 @given(text=awkward_text)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,7 +41,8 @@ def choose_text_column(records: Sequence[Mapping[str, Any]], place: str) -> str 
     if len(usual) == 1 and plain_name(usual[0]) == "text":
         return usual[0]
     textual = [name for name, cells in values.items() if _share(cells, _NOT_WORDS.fullmatch) < 0.5]
-    likely = [name for name in textual if name in usual or _share(values[name], _PROSE.search) >= 0.3] or textual
+    likely = [name for name in textual if name in usual or _share(values[name], _PROSE.search) >= 0.3]
+    likely = likely or [name for name in textual if not _are_labels(values[name])]
     if len(likely) > 1:
         raise SwarmError(
             f"{place}: the text could be in {listed(likely, 'or')}. Choose one, as in `--set data.text_column="
@@ -52,7 +53,8 @@ def choose_text_column(records: Sequence[Mapping[str, Any]], place: str) -> str 
 
 def looks_like_a_value(name: str) -> bool:
     """Whether a would-be column name is rather the first text of a table that has no header."""
-    return len(name.split()) > 5 or len(name) > 60 or name.endswith((".", "!", "?", "。", "！", "？"))
+    words = len(name.split())
+    return words > 5 or len(name) > 60 or name.endswith(("。", "！", "？")) or (words > 2 and name[-1] in ".!?")
 
 
 def listed(names: Iterable[str], last_word: str) -> str:
@@ -60,5 +62,9 @@ def listed(names: Iterable[str], last_word: str) -> str:
     return f"{', '.join(others)} {last_word} {last}" if others else last
 
 
-def _share(cells: list[str], matches: Any) -> float:
+def _are_labels(cells: list[str]) -> bool:
+    return 4 * len(set(cells)) <= len(cells)
+
+
+def _share(cells: list[str], matches: Callable[[str], object]) -> float:
     return sum(bool(matches(cell)) for cell in cells) / len(cells) if cells else 1.0

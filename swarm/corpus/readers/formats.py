@@ -117,7 +117,7 @@ def _parquet_reader(file: DataFile, settings: DataSettings) -> Reader | str:
 
 def _described(form: str, records: RecordReader) -> Reader | str:
     if not records.has_text:
-        return "it has no records" if records.is_empty else "it has no column of text (data.text_column can name one)"
+        return EMPTY if records.is_empty else "it has no column of text (data.text_column can name one)"
     if records.has_chats:
         return Reader("chats", f"{form}, chats", records)
     return Reader("table", form if records.column is None else f"{form}, column {records.column!r}", records)

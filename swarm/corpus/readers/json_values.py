@@ -100,9 +100,9 @@ class _Scanner:
                 value, end = self._decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
-                if error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_LITERAL:
-                    if self._read_more():
-                        continue
+                is_cut_off = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_LITERAL
+                if is_cut_off and self._read_more():
+                    continue
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 where = f" on line {line}" if line != self._line else ""
                 fault = error.msg.removesuffix(" at").removesuffix(" starting")

@@ -1,31 +1,32 @@
 """The rows of a Parquet file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from swarm.corpus.readers.file import DataFile
+from swarm.corpus.readers import file as files
+from swarm.corpus.readers.file import DataFile, too_long
 from swarm.errors import SwarmError
 
 _BATCH_BYTES = 1 << 22
 _BATCH_ROWS = 256
 
 
-def read_parquet(file: DataFile, columns: Sequence[str] | None = None) -> Iterator[tuple[str, Any]]:
-    """Without `columns`, all but those that hold images, sound and other bytes."""
+def read_parquet(file: DataFile) -> Iterator[tuple[str, Any]]:
+    """Only the columns that have strings, and no images or sound."""
     import pyarrow
-    import pyarrow.parquet
+    from pyarrow.parquet import ParquetFile
 
     row = 0
     try:
         # Writers compress inside the file, whatever they call it. The buffer keeps a huge row group on the disk.
-        with (
-            file.path.open("rb") as raw,
-            pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as table,
-        ):
-            columns = columns or [field.name for field in table.schema_arrow if _may_hold_text(str(field.type))]
+        with file.path.open("rb") as raw, ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as table:
+            types = {field.name: str(field.type) for field in table.schema_arrow}
+            columns = [name for name, kind in types.items() if "string" in kind and "binary" not in kind]
             for group in range(table.num_row_groups):
-                size = table.metadata.row_group(group)
-                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * size.num_rows // max(1, size.total_byte_size))
+                row_bytes = _bytes_per_row(table.metadata.row_group(group), columns)
+                if row_bytes > 4 * files.MAX_RECORD_CHARACTERS:
+                    raise too_long(f"{file.name}, at or after row {row + 1}")
+                rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))
                 for batch in table.iter_batches(rows, [group], columns, use_threads=False):
                     for record in batch.to_pylist():
                         row += 1
@@ -37,5 +38,7 @@ def read_parquet(file: DataFile, columns: Sequence[str] | None = None) -> Iterat
         ) from error
 
 
-def _may_hold_text(type_name: str) -> bool:
-    return "string" in type_name and "binary" not in type_name
+def _bytes_per_row(group: Any, columns: list[str]) -> int:
+    chunks = map(group.column, range(group.num_columns))
+    read = (chunk for chunk in chunks if {chunk.path_in_schema, chunk.path_in_schema.split(".")[0]} & set(columns))
+    return int(sum(chunk.total_uncompressed_size for chunk in read) // max(1, group.num_rows))
