@@ -75,6 +75,8 @@ class Node:
         if self.replica.head.record.state in ("running", "paused"):
             run.store.prepare()  # a token that cannot write should say so now, not after a round's training
         score = Scorer.for_run(run, engine=choice.engine, device=choice.device)
+        if choice.gpus:
+            score(self.replica.head.weights)  # torch keeps the memory that this takes, so the worker cannot
         self._workdir = workdir = Workdir(options.workdir or home.work_folder(), run.id)
         try:
             write = functools.partial(save_tensors, workdir.checkpoint)

@@ -22,6 +22,7 @@ from swarm.node.messages import Job, Message, Stepped
 HANG_SECONDS = 30.0
 _SLOWEST_FLOPS, _SLOWEST_GPU_FLOPS = 5e8, 5e10  # a bound on the first step's time, before any has been measured
 _TORCH_START_SECONDS, _COMPILE_SECONDS = 240.0, 900.0  # torch may be loading from a slow network disk
+_SLOWEST_PARAMETERS_SAVED = 3e6  # a second, at 16 bytes each
 _SPEED_MEMORY_SECONDS = 10.0
 _LARGEST_LOG = 2**20
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -60,7 +61,7 @@ class WorkerProcess:
         self._recent: deque[Stepped] = deque(maxlen=20)
         self._lately = (0.0, 0.0)  # steps and their seconds, the older ones fading
         self._step_tokens, self._step_flops = step_tokens, step_flops
-        self._start_seconds = 0.0
+        self._start_seconds = self._saving_seconds = 0.0
 
     def start(self, job: Job, deliver: Callable[["WorkerProcess", Message | None], None]) -> None:
         """Each of its messages goes to `deliver`, and then None when it has ended."""
@@ -68,6 +69,8 @@ class WorkerProcess:
         for partial in self.folder.glob(f".*{PARTIAL_SUFFIX}"):
             partial.unlink(missing_ok=True)
         self._start_seconds = _TORCH_START_SECONDS * (job.engine == "torch") + _COMPILE_SECONDS * job.compiled
+        # On a CPU, ten steps outlast any checkpoint.
+        self._saving_seconds = 0 if self.device == "cpu" else job.architecture.layout.size / _SLOWEST_PARAMETERS_SAVED
         log = self.folder / "log.txt"
         # -P keeps the user's own files from shadowing modules; this copy of swarm need not be installed.
         search_path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
@@ -125,9 +128,10 @@ class WorkerProcess:
     def patience(self) -> float:
         """Seconds of silence after which a worker that owes a message counts as hung."""
         if self.is_ready and self._recent:
-            return max(HANG_SECONDS, 10 * max(step.seconds for step in self._recent))
+            return max(HANG_SECONDS, 10 * max(step.seconds for step in self._recent), self._saving_seconds)
         slowest = _SLOWEST_FLOPS if self.device == "cpu" else _SLOWEST_GPU_FLOPS
-        return 2 * HANG_SECONDS + self._step_flops / slowest + (0 if self.is_ready else self._start_seconds)
+        starting = 0 if self.is_ready else self._start_seconds + self._saving_seconds
+        return 2 * HANG_SECONDS + self._step_flops / slowest + starting
 
     @property
     def is_straggling(self) -> bool:

@@ -102,8 +102,7 @@ class Worker:
         self._unreported = Stepped(tally.steps, loss, seconds, tally.position, tally.lineage, steps + 1)
         if not self._on_gpu or seconds >= GPU_REPORT_SECONDS:
             self._report()
-        can_afford = not self._on_gpu or self._merging_seconds <= GPU_MERGING_SHARE * self._training_seconds
-        if tally.steps >= self._pace.local_steps and can_afford:
+        if tally.steps >= self._pace.local_steps and self._merge_is_worth_its_time():
             self._send()
 
     def obey(self, message: Message) -> None:
@@ -135,6 +134,12 @@ class Worker:
             save_tensors(path, arrays, note)
         else:
             self._writing = self._writer.submit(save_tensors, path, {n: _kept(a) for n, a in arrays.items()}, note)
+
+    def _merge_is_worth_its_time(self) -> bool:
+        if not self._on_gpu:
+            return True
+        # A lone worker gains nothing by one, and the node asks for its work when a round needs it.
+        return self._job.workers > 1 and self._merging_seconds <= GPU_MERGING_SHARE * self._training_seconds
 
     def _finish_writing(self) -> None:
         if self._writing:

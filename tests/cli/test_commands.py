@@ -83,7 +83,7 @@ def test_json_has_the_promised_keys_and_nothing_else_on_stdout(cli, trained, tex
         (["--workers", "0"], {}, "1 or more"),
         (["--for", "soon"], {}, "should be a duration"),
         (["--notify", "pigeon"], {}, "--notify URL"),
-        ([], {"CC": "no-such-compiler", "SWARM_HOME": "{tmp}/home"}, "compiler"),
+        (["--engine", "native"], {"CC": "no-such-compiler", "SWARM_HOME": "{tmp}/home"}, "compiler"),
     ],
 )
 def test_a_mistake_gets_one_message_and_creates_nothing(cli, tmp_path, arguments, env, message):

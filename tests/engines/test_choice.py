@@ -31,7 +31,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(devices, "cuda_gpus", list)
     monkeypatch.setattr(devices, "apple_gpus", list)
     monkeypatch.setattr(
-        capacity, "machine", SimpleNamespace(available_memory=lambda: 16 * 10**9, usable_cpus=lambda: 16)
+        capacity, "machine", SimpleNamespace(available_memory=lambda: 40 * 10**9, usable_cpus=lambda: 16)
     )
 
 

@@ -159,8 +159,9 @@ def gpu(bench, monkeypatch):
 
 def test_a_gpu_reports_every_step_in_few_messages_and_merges_for_a_tenth_of_its_time(gpu):
     for _ in range(700):
+        said = len(gpu.said)
         gpu.worker.step()
-        if isinstance(gpu.said[-1], Sent):
+        if len(gpu.said) > said and isinstance(gpu.said[-1], Sent):
             gpu.worker.obey(Follow(gpu.said[-1].id))
     assert [message.steps for message in gpu.said if isinstance(message, Sent)] == [5, 320, 320]
     gpu.worker.obey(Pace(None, 5))
@@ -169,6 +170,14 @@ def test_a_gpu_reports_every_step_in_few_messages_and_merges_for_a_tenth_of_its_
     assert len(reports) < 180
     gpu.worker.obey(Send())  # when the node calls, it answers at once
     assert gpu.said[-1].steps == 55
+
+
+def test_a_lone_gpu_sends_only_when_the_node_calls(bench):
+    bench.job = replace(bench.job, device="cuda:0", index=0, workers=1)
+    bench.restart()
+    bench.steps(12)
+    bench.worker.obey(Send())
+    assert [message.steps for message in bench.said if isinstance(message, Sent)] == [12]
 
 
 def test_a_gpu_trains_on_while_its_checkpoint_is_written(gpu, monkeypatch):

@@ -43,6 +43,9 @@ class TorchEngine:
         with loading_onto(where):
             self._optimizer = state = FlatOptimizer(architecture, optimizer, where, bf16=bf16)
             network = Network(architecture, state.weights.tensors, frozen, where, bf16=bf16)
+            if device != "cpu":  # so that its libraries take their working memory before the passes take the rest
+                state.update(0.0, 0.0)
+                state.write_state(None)
         for name, parameter in network.parameters.items():
             parameter.grad = state.gradient.tensors[name]
         self.passes = passes = Passes(network, state.gradient.values, seq_len, rows, graphs=graphs, compiled=compiled)
