@@ -9,10 +9,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from swarm.engines.timing import Step, TimingProcess, Workload, serve
 from swarm.model.layout import Layout, Tokens, Vector
+from swarm.model.optimizer import Optimizer
 from swarm.model.shape import Shape
 
 # Otherwise glibc returns each large tensor's pages to the system, and every step faults them in again.
-_KEEP_MEMORY = {
+KEEP_MEMORY = {
     "MALLOC_TRIM_THRESHOLD_": str(2**36),
     "MALLOC_MMAP_THRESHOLD_": str(2**36),
     "MALLOC_TOP_PAD_": str(2**28),
@@ -36,14 +37,17 @@ CONFIGURATIONS = {
 }
 
 
-def worth_trying(*, compiled: bool) -> list[str]:
+def has_bf16() -> bool:
     """Without instructions for it, bf16 is many times slower than fp32."""
-    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return [name for name, c in CONFIGURATIONS.items() if (has_bf16 or not c.bf16) and (compiled or not c.compiled)]
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def worth_trying(*, compiled: bool) -> list[str]:
+    return [name for name, c in CONFIGURATIONS.items() if (has_bf16() or not c.bf16) and (compiled or not c.compiled)]
 
 
 def timing_process(workload: Workload, name: str) -> TimingProcess:
-    allocator = _KEEP_MEMORY if CONFIGURATIONS[name].keep_memory else {}
+    allocator = KEEP_MEMORY if CONFIGURATIONS[name].keep_memory else {}
     return TimingProcess(workload, [__name__, name], {**allocator, "TORCHINDUCTOR_COMPILE_THREADS": "1"})
 
 
@@ -58,12 +62,10 @@ def llama(shape: Shape, weights: Vector) -> LlamaForCausalLM:
     return model
 
 
-def _prepare(workload: Workload, configuration: Configuration) -> Step:
-    model = llama(workload.shape, Layout(workload.shape).initial_weights(seed=0))
-    settings = workload.optimizer
+def training_step(model: torch.nn.Module, settings: Optimizer, configuration: Configuration) -> Step:
+    matrices, norms = ([p for p in model.parameters() if p.ndim == rank] for rank in (2, 1))
     optimizer = torch.optim.AdamW(
-        model.parameters(),
-        lr=workload.learning_rate,
+        [{"params": matrices}, {"params": norms, "weight_decay": 0}],
         betas=(settings.beta1, settings.beta2),
         weight_decay=settings.weight_decay,
         fused=True,
@@ -76,7 +78,9 @@ def _prepare(workload: Workload, configuration: Configuration) -> Step:
 
     forward = torch.compile(loss_of) if configuration.compiled else loss_of
 
-    def step(inputs: Tokens, targets: Tokens, _learning_rate: float) -> float:
+    def step(inputs: Tokens, targets: Tokens, learning_rate: float) -> float:
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate
         loss = forward(torch.from_numpy(inputs).long(), torch.from_numpy(targets).long())
         loss.backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm, foreach=True)
@@ -85,6 +89,11 @@ def _prepare(workload: Workload, configuration: Configuration) -> Step:
         return loss.item()
 
     return step
+
+
+def _prepare(workload: Workload, configuration: Configuration) -> Step:
+    model = llama(workload.shape, Layout(workload.shape).initial_weights(seed=0))
+    return training_step(model, workload.optimizer, configuration)
 
 
 if __name__ == "__main__":

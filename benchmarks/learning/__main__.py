@@ -1,0 +1,64 @@
+"""Prints the results as Markdown."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+from benchmarks.learning import experiments
+from benchmarks.learning.trial import Laboratory
+from swarm.engines.core import load_core
+from swarm.errors import SwarmError
+from swarm.machine import cpu_name
+from swarm.recipe.presets import DEFAULT_PRESET, PRESETS
+
+COMMAND = "python -m benchmarks.learning"
+MODELS = {"micro": experiments.MICRO} | {preset: {"model.preset": preset} for preset in PRESETS}
+
+
+def parse_arguments() -> argparse.Namespace:
+    common = argparse.ArgumentParser(add_help=False)
+    common.add_argument("data", help="a file or folder with a few MB of text")
+    common.add_argument("--model", choices=MODELS, default=DEFAULT_PRESET)
+    common.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any recipe key")
+    common.add_argument("--results", type=Path, default=Path("runs/learning"), help="finished runs here are reused")
+    parser = argparse.ArgumentParser(COMMAND, description="Held-out loss against wall time and against tokens.")
+    parts = parser.add_subparsers(dest="part", required=True)
+
+    race = parts.add_parser("race", parents=[common], help="`swarm train` against PyTorch, on an idle machine")
+    race.add_argument("--seconds", type=float, default=300, help="PyTorch's")
+    race.add_argument("--lr", type=float, default=0.002, help="PyTorch's; `sweep` finds it")
+    race.add_argument("--tokens", nargs="+", default=["1.7M", "2.3M"], help="our budgets")
+
+    swarms = parts.add_parser("swarms", parents=[common], help="1 to 8 nodes, in simulated time")
+    swarms.add_argument("--steps", type=int, default=3000, help="of one node alone")
+    swarms.add_argument("--fractions", type=float, nargs="+", default=[0.3], help="of its time, for eight nodes")
+    swarms.add_argument("--brief", action="store_true", help="only one node and the eight")
+
+    sweep = parts.add_parser("sweep", parents=[common], help="try values of one recipe key")
+    sweep.add_argument("key")
+    sweep.add_argument("values", nargs="+")
+    sweep.add_argument("--nodes", type=int, default=1)
+    sweep.add_argument("--workers", type=int, default=1, help="in each node")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options, core = parse_arguments(), load_core()
+    print(f"Command: `{shlex.join([*COMMAND.split(), *sys.argv[1:]])}`")
+    print(f"Hardware: {cpu_name()}; {core.isa}, {core.precision}", flush=True)
+    laboratory = Laboratory(options.data, options.results)
+    settings = MODELS[options.model] | dict(pair.partition("=")[::2] for pair in options.set)
+    if options.part == "race":
+        experiments.race(laboratory, settings, options.seconds, options.lr, options.tokens)
+    elif options.part == "swarms":
+        experiments.swarms(laboratory, settings, options.steps, options.fractions, options.brief)
+    else:
+        experiments.sweep(laboratory, settings, options.key, options.values, options.nodes, options.workers)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except SwarmError as error:
+        sys.exit(str(error))

@@ -1,0 +1,113 @@
+"""One training run from start to end, and the curve that it leaves."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import swarm
+from swarm.corpus.batches import Batches, scoring_batch
+from swarm.corpus.shards import decode_shard
+from swarm.engines.native import NativeEngine
+from swarm.model.layout import Vector
+from swarm.node.policy import Backlog, learning_rate
+from swarm.recipe import build_recipe
+from swarm.run.records import Record
+from swarm.run.replica import Replica
+from swarm.run.run import Run, open_run
+from swarm.run.scoring import Scorer, predictor_for
+from swarm.stores import open_store
+
+POINTS = 10  # on the curve of a loop that has no rounds
+
+
+@dataclass(frozen=True)
+class Curve:
+    seconds: list[float]
+    tokens: list[int]
+    losses: list[float]  # on the sample that rounds are scored on
+    final_loss: float  # on the whole held-out shard
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A new run, with its shards at hand."""
+
+    run: Run
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        return cls(open_run(open_store(folder / "store")), folder)
+
+    @cached_property
+    def _first(self) -> Record:
+        return self.run.require_record(0)
+
+    def batches(self, seed: str, rows: int | None = None) -> Batches:
+        recipe = self.run.recipe
+        return Batches(
+            self.run.info.shards, self.folder, seq_len=recipe.train.seq_len, rows=rows or recipe.rows, seed=seed
+        )
+
+    def engine(self) -> NativeEngine:
+        recipe = self.run.recipe
+        return NativeEngine(recipe.shape, recipe.optimizer, recipe.train.seq_len, recipe.rows)
+
+    def warmth(self, step: int) -> float:
+        return min(1.0, (step + 1) / (self.run.recipe.train.warmup_steps + 1))
+
+    def rate_at(self, progress: float) -> float:
+        """The run's own schedule, this far through its budget."""
+        done = Backlog(0, 0, 0, progress * self._first.settings.tokens)
+        return learning_rate(self._first, done, self.run.recipe.train.decay_fraction) or 0.0
+
+    def curve_of(self, replica: Replica, round_ends: Mapping[int, float]) -> Curve:
+        rounds = [summary for summary in replica.history.rounds if summary.round in round_ends]
+        return Curve(
+            seconds=[round_ends[summary.round] for summary in rounds],
+            tokens=[summary.tokens for summary in rounds],
+            losses=[summary.val_loss for summary in rounds],
+            final_loss=self.final_loss(replica.head.weights),
+        )
+
+    def final_loss(self, weights: Vector) -> float:
+        run, seq_len = self.run, self.run.recipe.train.seq_len
+        held_out = decode_shard(run.info.held_out, run.read_shard(run.info.held_out))
+        return Scorer(predictor_for(run, seq_len), scoring_batch(held_out, seq_len))(weights)
+
+
+@contextmanager
+def new_trial(data: str, settings: Mapping[str, object]) -> Iterator[Trial]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        swarm.init(folder / "store", data=data, settings=settings)
+        trial = Trial.open(folder)
+        for shard in trial.run.info.shards:
+            (folder / shard.filename).write_bytes(trial.run.read_shard(shard))
+        yield trial
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    """Keeps each curve in `results`, so that hours of runs can be taken up again. Empty it after changing the code."""
+
+    data: str
+    results: Path
+
+    def curve(self, train: Callable[..., Curve], settings: Mapping[str, object], **arguments: object) -> Curve:
+        recipe = build_recipe(settings=settings).model_dump(exclude_none=True)  # whole, so that a new default counts
+        question = {"train": train.__name__, "data": self.data, "recipe": recipe, "arguments": arguments}
+        digest = hashlib.sha256(json.dumps(question, sort_keys=True).encode()).hexdigest()
+        path = self.results / f"{digest[:16]}.json"
+        if not path.exists():
+            with new_trial(self.data, settings) as trial:
+                answer = asdict(train(trial, **arguments))
+            self.results.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(question | {"curve": answer}))
+        return Curve(**json.loads(path.read_text())["curve"])
