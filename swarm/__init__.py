@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from swarm.api.exporting import export
     from swarm.api.generation import generate
     from swarm.api.launching import launch, list_launched, stop_launched
+    from swarm.api.pipeline import Pipeline
     from swarm.api.queue import Queue
     from swarm.api.status import status
     from swarm.api.training import join, train
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from swarm.web.serve import serve
 
 __all__ = [
+    "Pipeline",
     "Queue",
     "SwarmError",
     "bench",
@@ -53,6 +55,7 @@ _MODULES = {
     "api.exporting": ["export"],
     "api.generation": ["generate"],
     "api.launching": ["launch", "list_launched", "stop_launched"],
+    "api.pipeline": ["Pipeline"],
     "api.queue": ["Queue"],
     "api.status": ["status"],
     "api.training": ["join", "train"],

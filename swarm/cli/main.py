@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from swarm.cli import controls, launching, models, queue, reports, serving, training
+from swarm.cli import controls, data, launching, models, pipeline, queue, reports, serving, training
 from swarm.cli.output import show_log, show_mistake
 from swarm.errors import SwarmError
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (training, reports, controls, models, serving, launching, queue):
+for module in (training, reports, data, controls, models, serving, launching, queue, pipeline):
     app.add_typer(module.commands)
 
 

@@ -131,12 +131,18 @@ class Scheduler:
         behind = [row[0] for row in self._db.execute(records.WAITING_FOR, [json.dumps(list(never))])]
         never = dict.fromkeys(behind, "needs a job that cannot start") | never
         memory = machine.available_memory() + sum(job.held.memory for job in running)
+        open_gpus = capacity.gpus.difference(gpus.busy, *(job.held.gpus for job in running))
+        why_no_gpu = gpus.trouble or next(iter(gpus.busy.values()), None)
         waiting = []
         for row in queued:
             job = jobs[row["id"]]
-            why = never.get(job.id) or (_why_not_now(job, gpus, memory) if row["is_ready"] else None)
+            why = never.get(job.id)
             if row["is_ready"] and not why:
-                waiting.append(job)
+                if job.memory > memory:
+                    why = f"other programs leave less than {format_bytes(job.memory)} of memory"
+                else:
+                    waiting.append(job)
+                    why = why_no_gpu if job.gpus > len(open_gpus) else None
             note = _WAITS + why if why else None if (row["note"] or "").startswith(_WAITS) else row["note"]
             if (note, job.id in never) != (row["note"], row["is_stuck"]):
                 self._db.execute("UPDATE jobs SET note = ?, is_stuck = ? WHERE id = ?", [note, job.id in never, job.id])
@@ -153,11 +159,3 @@ class Scheduler:
 def _as_running(row: sqlite3.Row) -> Running:
     held = Resources(row["held_cpus"], row["memory"], frozenset(json.loads(row["held_gpus"])))
     return Running(row["id"], row["priority"], held, is_stopping=row["stop"] is not None)
-
-
-def _why_not_now(job: Waiting, gpus: Gpus, memory: int) -> str | None:
-    if job.gpus > len(gpus.visible or ()) - len(gpus.busy):
-        return gpus.trouble or next(iter(gpus.busy.values()), "for a GPU")
-    if job.memory > memory:
-        return f"other programs leave less than {format_bytes(job.memory)} of memory"
-    return None

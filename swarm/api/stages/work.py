@@ -1,0 +1,168 @@
+"""What a stage does, inside its job. Each kind imports what it needs late, so that a plain command starts quickly."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import swarm
+from swarm.api.stages.task import VARIABLE, Task
+from swarm.errors import SwarmError
+from swarm.files import write_whole
+from swarm.jobs.outputs import Origin, begin_output, digest, read_origin, stamp
+from swarm.jobs.pipeline_file import read_pipeline
+from swarm.jobs.reports import tell_queue
+
+log = logging.getLogger(__name__)
+
+Serving = Callable[[list[str], str, int | None], AbstractContextManager[str]]
+
+_RESULT_FILE = "eval.json"
+_ADDRESS_FILE = "address.txt"
+
+
+def do_stage(serving: Serving) -> None:
+    """The task is in the environment. `serving` comes from the layer above this one."""
+    if VARIABLE not in os.environ:
+        raise SwarmError("Only a pipeline's jobs call this. Use `swarm pipeline run FILE`.")
+    task = Task.decode(os.environ.pop(VARIABLE))
+    try:
+        _begin(task, int(os.environ["SWARM_JOB_ID"]))
+        if task.kind == "serve":
+            _serve(task, serving)
+        else:
+            _WORK[task.kind](task)
+    except SwarmError as error:
+        tell_queue(error=str(error)[:600])
+        raise
+
+
+def _begin(task: Task, job: int) -> None:
+    output = Path(task.output)
+    before = read_origin(output)
+    if before and (before.job, before.definition) == (job, task.definition):
+        begin_output(output, before)  # a job that was preempted goes on, whatever has happened to its input since
+        return
+    inputs, extent = stamp(task.reads, output.parent), 0.0
+    if task.kind == "train":
+        from swarm.recipe import recipe_from_keys
+        from swarm.recipe.build import BUDGET_KEYS
+
+        keys = task.options["keys"]
+        budget = recipe_from_keys({key: keys[key] for key in BUDGET_KEYS & keys.keys()}).train
+        extent = budget.epochs or budget.tokens
+        basis = digest([inputs, {key: keys[key] for key in keys.keys() - BUDGET_KEYS}, budget.epochs is None])
+    else:
+        basis = digest([inputs, task.definition, [read_origin(Path(need)) for need in task.needs]])
+    begin_output(output, Origin(job, task.definition, inputs, basis, extent))
+
+
+def _prepare(task: Task) -> None:
+    from swarm.api.stages.preparing import write_documents
+
+    count, sources = write_documents(task.options["keys"], Path(task.output))
+    for skipped in sources.skipped:
+        log.warning("Passed over %s: %s.", skipped.path, skipped.reason)
+    tell_queue(documents=count)
+    log.info("Wrote %s documents to %s.", f"{count:,}", task.output)
+
+
+def _train(task: Task) -> None:
+    options = task.options
+    status = swarm.train(
+        options["store"],
+        settings=options["keys"],
+        device=options["device"],
+        engine=options["engine"],
+        notify=os.environ.get("SWARM_NOTIFY"),
+    )
+    if not status.finished:
+        log.info("Stopped at round %d, with all its work handed in.", status.round)
+        sys.exit(1)
+    log.info("Finished at round %d, with a held-out loss of %.3f.", status.round, status.val_loss)
+
+
+def _evaluate(task: Task) -> None:
+    result = asdict(swarm.evaluate(task.options["store"], settings=task.options["keys"]))
+    write_whole(Path(task.output, _RESULT_FILE), json.dumps(result).encode())
+    tell_queue(val_loss=result["loss"], bits_per_byte=result["bits_per_byte"])
+    log.info("Round %d: %s.", result["round"], _scores(result))
+    for name, limit in task.options["limits"].items():
+        if not result[name] <= limit:
+            raise SwarmError(
+                f"The gate is closed: {name} is {result[name]:.4f}, and max_{name} is {limit:g}. "
+                "Train for longer, or raise the limit."
+            )
+
+
+def _export(task: Task) -> None:
+    options = task.options
+    log.info("Wrote %s.", swarm.export(options["store"], task.output, round=options["round"], format=options["format"]))
+
+
+def _copy(task: Task) -> None:
+    from swarm.api.stages.copying import copy_files
+
+    count = copy_files(Path(task.options["from"]), task.options["to"])
+    log.info("Copied %d file(s) to %s.", count, task.options["to"])
+
+
+def _serve(task: Task, serving: Serving) -> None:
+    if task.options["needs_key"] and "SWARM_API_KEY" not in os.environ:
+        raise SwarmError("SWARM_API_KEY is not set for the scheduler, so anyone could call the model. Set it there.")
+    with (
+        suppress(KeyboardInterrupt),
+        serving([task.options["store"]], task.options["host"], task.options["port"]) as url,
+    ):
+        write_whole(Path(task.output, _ADDRESS_FILE), url.encode())
+        tell_queue(address=url)
+        threading.Event().wait()
+
+
+def _notify(task: Task) -> None:
+    from swarm.node.notify import Notifier
+
+    file = read_pipeline(Path(task.pipeline))
+    stage = file.stages.get(task.name)
+    lines = [task.options["message"] or f"The pipeline {file.path.name} has reached its stage {task.name}."]
+    for name in stage.earlier if stage else ():
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            lines.append(f"{name}: {_scores(json.loads((file.output(name) / _RESULT_FILE).read_bytes()))}")
+        with suppress(OSError, ValueError):
+            lines.append(f"{name}: {(file.output(name) / _ADDRESS_FILE).read_text()}")
+    log.info("%s", text := "\n".join(lines))
+    if not (url := (stage and stage.keys.get("url")) or os.environ.get("SWARM_NOTIFY")):
+        raise SwarmError("There is nowhere to send it. Give the stage a `url`, or set SWARM_NOTIFY for the scheduler.")
+    if not Notifier(str(url)).send(file.path.stem, text):
+        raise SwarmError("The notification could not be delivered. Check its URL, then run the pipeline again.")
+
+
+def _command(task: Task) -> None:
+    command = task.options["command"]
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise SwarmError(f"Cannot start {command[0]!r}: {error.strerror}. Check the stage's command.") from None
+
+
+def _scores(result: dict[str, float]) -> str:
+    return f"loss {result['loss']:.4f}, {result['bits_per_byte']:.4f} bits per byte"
+
+
+_WORK: dict[str, Callable[[Task], None]] = {
+    "prepare": _prepare,
+    "train": _train,
+    "eval": _evaluate,
+    "export": _export,
+    "copy": _copy,
+    "notify": _notify,
+    "command": _command,
+}
