@@ -62,14 +62,19 @@ def save_gpt2(folder, **options):
     return save_model(folder, "gpt2", **{"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64} | options)
 
 
-def colour_chat(thing):
+def question(thing, number=7):
+    return f"{number}: What colour is {thing}?"
+
+
+def colour_chat(thing, number=7):
     return [
-        {"role": "user", "content": f"What colour is {thing}?"},
+        {"role": "user", "content": question(thing, number)},
         {"role": "assistant", "content": f"It is {COLOURS[thing]}."},
     ]
 
 
 def save_chats(path, count=300):
+    """Numbered, since equal chats would all be held out together."""
     things = random.Random(0).choices(list(COLOURS), k=count)
-    path.write_text("".join(json.dumps({"messages": colour_chat(thing)}) + "\n" for thing in things))
+    path.write_text("".join(json.dumps({"messages": colour_chat(thing, n)}) + "\n" for n, thing in enumerate(things)))
     return path

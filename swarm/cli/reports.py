@@ -1,4 +1,4 @@
-"""`swarm status`, `watch`, `data` and `bench`."""
+"""`swarm status`, `watch` and `bench`."""
 
 import signal
 import threading
@@ -11,12 +11,11 @@ import typer
 import swarm
 from swarm.cli import options
 from swarm.cli.output import harmless, out, show_json, show_table
-from swarm.units import format_bytes, format_count, format_duration
+from swarm.units import format_count, format_duration
 
 commands = typer.Typer()
 
 _REFUSALS_SHOWN = 10
-_SAMPLE_WIDTH = 100
 
 
 @commands.command(rich_help_panel="Look")
@@ -73,26 +72,6 @@ def watch(store: options.Store, host: options.Host = options.LOOPBACK, port: opt
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
-
-
-@commands.command(rich_help_panel="Look")
-def data(
-    paths: Annotated[list[str] | None, typer.Argument(metavar="PATH...", help="Default: the built-in text.")] = None,
-    settings: options.Set = None,
-    as_json: options.Json = False,
-) -> None:
-    """Show what training would read from these files and folders."""
-    preview = swarm.preview_data(paths or (), settings=options.parse_settings(settings))
-    if as_json:
-        return show_json(preview)
-    out.print(f"{preview.documents:,} document(s), {format_bytes(preview.bytes)} of text")
-    for sample in preview.samples:
-        out.print(f"  {sample[:_SAMPLE_WIDTH]!r}")
-    if preview.skipped:
-        out.print("Passed over:")
-    for skipped in preview.skipped:
-        out.print(harmless(f"  {skipped.path}: {skipped.reason}"))
-    return None
 
 
 @commands.command(rich_help_panel="Look")

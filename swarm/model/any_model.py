@@ -29,7 +29,7 @@ def describe(name: str, given: Config, why_not_native: str, *, has_own_code: boo
         raise not_causal(name, kind)
     with _loading(name), torch.device("meta"):
         model = AutoModelForCausalLM.from_config(_config(given), trust_remote_code=False)  # type: ignore[no-untyped-call]
-    config = inert(json.loads(model.config.to_json_string(use_diff=False)))
+    config = inert(json.loads(json.dumps(model.config.to_dict())))
     if "vocab_size" not in config:
         raise not_causal(name, kind)
     if state := sorted(model.state_dict().keys() & dict(model.named_buffers()).keys()):

@@ -78,9 +78,9 @@ def native_shape(config: Config) -> tuple[Shape | None, str]:
 
     Stored runs are checked against this, so a config that has a shape must keep it.
     """
-    # A Mistral differs from a Llama only by its sliding window, and by the defaults of that and of its KV heads.
-    is_plain_mistral = config.get("sliding_window", "default") is None and "num_key_value_heads" in config
-    if config["model_type"] != "llama" and not (config["model_type"] == "mistral" and is_plain_mistral):
+    if config["model_type"] == "mistral":  # a Llama with a sliding window, and with other defaults
+        config = {"sliding_window": 4096, "num_key_value_heads": 8, **config}
+    elif config["model_type"] != "llama":
         return None, f"it is a {config['model_type']!r:.40} model, not a Llama"
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, Mapping):
@@ -102,7 +102,7 @@ def native_shape(config: Config) -> tuple[Shape | None, str]:
     except ValidationError as error:
         return None, f"its {error.errors()[0]['loc'][0]} is missing or unusual"
     heads = sizes.num_attention_heads
-    implied = {"num_key_value_heads": heads, "head_dim": sizes.hidden_size // heads}
+    implied: dict[str, Any] = {"num_key_value_heads": heads, "head_dim": sizes.hidden_size // heads}
     shape = Shape(**implied | sizes.model_dump(exclude_none=True))
     if heads % shape.num_key_value_heads or shape.head_dim % 2 or not shape.head_dim:
         return None, "the sizes of its attention heads are unusual"

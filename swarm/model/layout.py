@@ -31,8 +31,6 @@ class Layout:
     """Row-major tensors, end to end with no padding. The C core and stored runs rely on this order."""
 
     def __init__(self, parameters: Shape | Iterable[Parameter]) -> None:
-        if isinstance(parameters, Shape):
-            self.shape = parameters
         self.tensors: list[Tensor] = []
         self.size = 0
         for name, dimensions in _llama_tensors(parameters) if isinstance(parameters, Shape) else parameters:
@@ -54,10 +52,6 @@ class Layout:
             if tensor.ndim == 1:
                 tensor[:] = 1
         return weights
-
-    def flops_per_token(self, seq_len: int) -> int:
-        """The arithmetic of training on one token, as benchmarks count it."""
-        return 6 * self.size + 6 * self.shape.num_hidden_layers * self.shape.hidden_size * seq_len
 
 
 def _llama_tensors(shape: Shape) -> Iterator[Parameter]:

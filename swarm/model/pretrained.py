@@ -62,12 +62,17 @@ def read_json(files: ModelFiles, filename: str) -> dict[str, Any] | None:
         return None
     try:
         with path.open("rb") as file:
-            document = json.loads(file.read(_LARGEST_JSON))
+            document = json.loads(file.read(_LARGEST_JSON), object_hook=_tagged_float)
     except (OSError, ValueError, RecursionError) as error:
         raise SwarmError(f"Cannot read {filename} of {files.name}: {error}. Restore or correct it.") from None
     if not isinstance(document, dict):
         raise SwarmError(f"{filename} of {files.name} is not a JSON object. Restore or correct it.")
     return document
+
+
+def _tagged_float(fields: dict[str, Any]) -> object:
+    """How Transformers writes infinity."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
 def _require_transformers(name: str, why_not_native: str) -> None:

@@ -83,6 +83,8 @@ def _download(repo: str, revision: str | None, filename: str, *, is_pinned: bool
             raise NotOnHub(f"{repo} is not in the Hub's cache, and HF_HUB_OFFLINE is set. Unset it.") from None
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if status == 404 and is_pinned:  # a mirror of the Hub need not say what it was that is missing
+            return None
         if status in (401, 403, 404):
             raise NotOnHub(f"The Hub refuses {repo} (HTTP {status}). If it is private, {_LOG_IN}.") from None
         # Not the error's own text: that can hold a signed link.

@@ -73,7 +73,7 @@ def _introduction(run: Run, is_adapter: bool) -> str:
             f"# A {size}-parameter Llama, {MARK}\n\nWidth {shape.hidden_size}, {shape.num_hidden_layers} layers, a "
             f"vocabulary of {shape.vocab_size:,} and a context of {seq_len} tokens."
         )
-    name = _as_text(base.repo or PurePosixPath(run.recipe.model.pretrained or "").name)
+    name = f"`{base.repo}`" if base.repo else _as_text(PurePosixPath(run.recipe.model.name).name)
     method = "All of them were trained"
     if model.lora:
         method = (

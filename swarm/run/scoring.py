@@ -27,8 +27,6 @@ def predictor_for(run: Run, seq_len: int, *, engine: str = "auto", device: str =
 
 class Scorer:
     def __init__(self, predictor: Predictor, sample: Batch) -> None:
-        if isinstance(predictor, Recipe):
-            predictor = make_predictor(predictor.architecture, predictor.train.seq_len)
         self._predictor = predictor
         self._sample = sample
         self.tokens = int((sample.targets >= 0).sum())

@@ -23,7 +23,7 @@ from swarm.run.scoring import predictor_for
 from swarm.run.snapshots import save_snapshot
 from tests import toy
 from tests.commands import MICRO
-from tests.pretrained import COLOURS, TEMPLATE, colour_chat, save_chats, save_gpt2, save_llama
+from tests.pretrained import COLOURS, TEMPLATE, colour_chat, question, save_chats, save_gpt2, save_llama
 
 LORA = {"model.lora_rank": 4, "train.batch_tokens": 128}
 TOKENS = np.arange(5, 25, dtype=np.int32)
@@ -45,7 +45,8 @@ def tuned(tmp_path_factory, llama, chats):
     folder = tmp_path_factory.mktemp("tuned")
     (folder / "sitecustomize.py").write_text("import sys\nsys.modules.update(torch=None, transformers=None, peft=None)")
     options = ["--recipe=chat-lora", f"--model={llama}", f"--data={chats}", "--epochs=8", "--workers=1", "--no-ui"]
-    command = [sys.executable, "-m", "swarm", "train", folder / "run", *options, "--set=train.batch_tokens=128"]
+    settings = ["--set=train.batch_tokens=128", "--set=train.lr=0.005"]
+    command = [sys.executable, "-m", "swarm", "train", folder / "run", *options, *settings]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(folder)}, check=True, timeout=240)
     return folder / "run"
 
@@ -77,20 +78,21 @@ def answer(model, folder, thing):
 def test_lora_learns_the_answers_and_stores_only_adapters(tuned, cli):
     status = swarm.status(tuned)
     assert status.finished
-    assert status.val_loss < status.rounds[0].val_loss / 2
+    assert status.val_loss < status.rounds[0].val_loss / 10
     assert (status.chats, status.parameters, status.trainable_parameters) == (300, 28_320, 14_848)
     sizes = [path.stat().st_size for path in tuned.glob("snapshots/*/state.safetensors")]
     assert max(sizes) < 8 * status.trainable_parameters + 1000
     assert not (tuned / "model.safetensors").exists()
-    assert cli.stdout("generate", tuned, "What colour is snow?", "--temperature=0").strip() == "It is white."
-    assert swarm.generate(tuned, "<s>user: What colour is", temperature=0, chat=False) != " It is white."
+    assert cli.stdout("generate", tuned, question("snow"), "--temperature=0").strip() == "It is white."
+    rendered = f"<s>user: {question('snow')}<|end|>assistant:"
+    assert swarm.generate(tuned, rendered, temperature=0, chat=False).startswith(" It is white.<|end|>")
 
 
 def test_peft_loads_the_store_and_chats_as_we_do(tuned):
     model = AutoPeftModelForCausalLM.from_pretrained(tuned)
     assert_agrees(model, tuned)
     for thing in COLOURS:
-        ours = swarm.generate(tuned, f"What colour is {thing}?", temperature=0)
+        ours = swarm.generate(tuned, question(thing), temperature=0)
         assert answer(model, tuned, thing) == f"{ours}<|end|>"
     assert ModelCard.load(tuned / "README.md").data.library_name == "peft"
 
@@ -161,7 +163,7 @@ def test_resuming_with_another_model_is_refused(tuned, options, message):
 def test_a_lora_run_can_be_the_model_of_another(tuned, chats, tmp_path, settings):
     swarm.init(tmp_path / "next", model=tuned, data=chats, settings=settings)
     assert_agrees(AutoPeftModelForCausalLM.from_pretrained(tuned), tmp_path / "next")
-    assert swarm.generate(tmp_path / "next", "What colour is grass?", temperature=0) == " It is green."
+    assert swarm.generate(tmp_path / "next", question("grass"), temperature=0) == " It is green."
 
 
 def test_a_run_from_scratch_goes_on_to_chats_with_the_default_template(trained, chats, tmp_path):

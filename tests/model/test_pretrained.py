@@ -84,7 +84,7 @@ def test_a_config_from_transformers_4_has_the_same_defaults(tmp_path):
         ({"attention_bias": True}, "it uses biases"),
         ({"mlp_bias": True, "hidden_act": "gelu"}, "it uses biases and the activation 'gelu'"),
         ({"rope_parameters": {"rope_type": "llama3", "rope_theta": 30.0, **LLAMA3_ROPE}}, "it uses RoPE scaling"),
-        ({"kind": "mistral", "sliding_window": 8}, "it is a 'mistral' model, not a Llama"),
+        ({"kind": "mistral", "sliding_window": 8}, "it uses a sliding window"),
         ({"kind": "qwen3", "head_dim": 8}, "it is a 'qwen3' model, not a Llama"),
     ],
     ids=str,
