@@ -15,7 +15,7 @@ from swarm.errors import SwarmError
 from swarm.launchers import roster
 from swarm.launchers.bundle import extras_for
 from swarm.launchers.environment import Environment, space_environment
-from swarm.launchers.hub_account import has_gpu
+from swarm.launchers.hub_account import ZERO_GPU, has_gpu
 from swarm.launchers.roster import Entry, Launched
 from swarm.launchers.space_account import SpaceAccount
 from swarm.launchers.space_files import MARK_FILE, Mark, mark_for, space_files
@@ -54,8 +54,9 @@ def launch_spaces(
         log.warning("A Space reaches only ports 80, 443 and 8080, and your S3 server is on another.")
 
     @functools.cache
-    def deployment_for(wants_torch: bool) -> _Deployment:
-        files = space_files(extras_for(run, wants_torch=wants_torch))
+    def deployment_on(machine: str | None) -> _Deployment:
+        is_zero_gpu = machine == ZERO_GPU
+        files = space_files(extras_for(run, wants_torch=is_zero_gpu or has_gpu(machine)), is_zero_gpu=is_zero_gpu)
         return _Deployment(account, environment, files, mark_for(address, run.id, files, environment), hardware, public)
 
     earlier = {space.name: space for space in _listed(run.store, account)}
@@ -64,7 +65,7 @@ def launch_spaces(
     roster.enter(run.store, {roster.path_of(KIND, name): Entry(run_id=run.id, name=name) for name in chosen})
     runtimes = {name: space.runtime for name, space in earlier.items()}
     for done, (name, space) in enumerate(chosen.items()):
-        deployment = deployment_for(has_gpu(hardware or (_hardware(space.runtime) if space else None)))
+        deployment = deployment_on(hardware or (_hardware(space.runtime) if space else None))
         try:
             runtimes[name] = deployment.update(space) if space else deployment.create(name)
         except SwarmError as error:

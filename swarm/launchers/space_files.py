@@ -11,6 +11,7 @@ from swarm.launchers.environment import Environment, fingerprint
 
 MARK_FILE = "swarmtrain.json"
 APP_FILE = "space_app.py"
+_TORCH_ON_ZERO_GPU = ">=2.8,<2.12"
 
 _APP = '''"""Written by `swarm launch space`."""
 
@@ -48,10 +49,13 @@ class Mark(BaseModel):
     secrets: list[str] = []  # only their names
 
 
-def space_files(extras: Collection[str]) -> dict[str, bytes]:
+def space_files(extras: Collection[str], *, is_zero_gpu: bool) -> dict[str, bytes]:
     """The files that start a build come last."""
     gradio = importlib.metadata.version("gradio")
     needed = requirements(extras)
+    for requirement in needed:
+        if is_zero_gpu and requirement.name == "torch":
+            requirement.specifier &= _TORCH_ON_ZERO_GPU
     # The Hub installs the header's Gradio and its own choice of `spaces`, and any other pin would conflict.
     lines = [f"gradio[oauth]=={gradio}", "spaces", *(str(each) for each in needed if each.name != "gradio")]
     return source_files() | {

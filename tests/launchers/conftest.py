@@ -5,6 +5,7 @@ import pytest
 
 import swarm
 from swarm.stores import open_store
+from tests.commands import sentences
 from tests.launchers.nodes import AWKWARD, holders
 
 MICRO = {
@@ -16,13 +17,14 @@ MICRO = {
     "train.batch_tokens": 128,
     "merge.every_steps": 50,
     "merge.min_seconds": 1,
+    "merge.momentum": 0,  # it would overshoot in rounds as uneven as these
 }
 
 
 @pytest.fixture(scope="package")
 def run_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("launch")
-    (folder / "text.txt").write_text("".join(f"The cat {n} sat on the mat, and the dog ran.\n" for n in range(2000)))
+    (folder / "text.txt").write_text(sentences(6000))
     swarm.init(folder / "run", data=folder / "text.txt", tokens="1B", settings=MICRO)
     store = open_store(folder / "run")
     return {path: store.get(path) for path in store.list("")}

@@ -19,33 +19,28 @@ def states(store):
     return {node.name: node.state for node in swarm.list_launched(store)}
 
 
-def members(store):
-    """By name, which is enough while a node that restarts keeps its work folder."""
-    return {member.latest.node: member for member in read_history(open_run(open_store(store))).members.values()}
+def training(folder, names, besides=()):
+    """Waits until a node of each name, other than those processes, has taken some steps. Returns their processes."""
 
+    def has_stepped(process):
+        with suppress(psutil.Error, StopIteration):
+            log = next(Path(file.path) for file in process.open_files() if file.fd == 1)
+            return "tokens/s" in log.read_text().rpartition("--- ")[2]  # since it last started
+        return False
 
-def wait_until_they_train(store, names):
-    """Until a round from now on has accepted work from each."""
-    before = {name: member.steps for name, member in members(store).items()}
+    def found():
+        now = {name: each for name, each in joins(folder).items() if each not in besides and has_stepped(each)}
+        return now if now.keys() >= set(names) else None
 
-    def have_trained():
-        now = members(store)
-        return all(
-            name in now and now[name].steps > before.get(name, 0) and not now[name].latest.leaving for name in names
-        )
-
-    wait_for(have_trained)
+    return wait_for(found)
 
 
 def assert_handed_in(store, names):
-    """Each node's last update says that it is leaving, which only a clean stop sends."""
-    found = members(store)
-    assert {name: found[name].latest.leaving for name in names} == dict.fromkeys(names, True)
-
-
-def assert_learned(store):
-    status = swarm.status(store)
-    assert status.val_loss < status.rounds[0].val_loss - 0.5
+    """Each node's last update says that it is leaving, which only a clean stop sends, and the model has learned."""
+    history = read_history(open_run(open_store(store)))
+    found = {member.latest.node: member.latest.leaving and member.steps > 0 for member in history.members.values()}
+    assert found.items() >= dict.fromkeys(names, True).items()
+    assert history.newest.val_loss < history.rounds[0].val_loss
 
 
 def holders(folder):

@@ -44,7 +44,7 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
     secret = "json://127.0.0.1:9/a-secret-hook"  # never called: the run neither ends nor fails
     command = ["launch", "slurm", "-n", 2, "--time", "1h", "--sbatch", f"comment={AWKWARD}", "--", AWKWARD]
     cli.run(*command, env={"SWARM_NOTIFY": secret})
-    nodes.wait_until_they_train(folder_store, BOTH)
+    nodes.training(tmp_path, BOTH)
     first, second = jobs()
     assert slurm("squeue", "--noheader", f"--job={first}", "--format=%k|%l") == f"{AWKWARD}|1:00:00"
     assert joins(tmp_path)["lab-1"].environ()["SWARM_NOTIFY"] == secret
@@ -53,14 +53,14 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
 
     preempt(cpus=2)
     nodes.assert_handed_in(folder_store, BOTH)
-    nodes.wait_until_they_train(folder_store, BOTH)
+    nodes.training(tmp_path, BOTH)
     assert jobs() == [first, second] and (restarts(first), restarts(second)) == (1, 1)
 
     before = joins(tmp_path)["lab-1"]
     slurm("scontrol", "update", f"JobId={first}", "TimeLimit=2")  # so that the warning is due
     wait_for(lambda: is_gone(before) and restarts(first) == 2)
     slurm("scontrol", "update", f"JobId={first}", "TimeLimit=60")
-    nodes.wait_until_they_train(folder_store, BOTH)
+    nodes.training(tmp_path, BOTH)
 
     slurm("scancel", second)
     wait_for(lambda: states(folder_store) == {"lab-1": "running", "lab-2": "stopped"})
@@ -68,20 +68,19 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
     assert cli.run("launch", "stop", folder_store, env=elsewhere).count("stopped") == 2
     wait_for(lambda: not jobs())
     nodes.assert_handed_in(folder_store, BOTH)
-    nodes.assert_learned(folder_store)
 
 
-def test_a_job_comes_back_where_preemption_cancels(folder_store):
+def test_a_job_comes_back_where_preemption_cancels(folder_store, tmp_path):
     swarm.launch("slurm", folder_store, partition="cancelling")
-    nodes.wait_until_they_train(folder_store, ["lab-1"])
+    nodes.training(tmp_path, ["lab-1"])
     (job,) = jobs()
     preempt(cpus=2)
-    nodes.wait_until_they_train(folder_store, ["lab-1"])
+    nodes.training(tmp_path, ["lab-1"])
     assert jobs() == [job] and restarts(job) == 1
 
 
 def test_a_refused_job_and_one_that_waits_say_why(folder_store, monkeypatch):
-    with pytest.raises(swarm.SwarmError, match="Slurm refused the job .*invalid partition"):
+    with pytest.raises(swarm.SwarmError, match=r"Slurm refused the job .*invalid partition"):
         swarm.launch("slurm", folder_store, partition="nowhere")
     monkeypatch.setattr("swarm.launchers.fleet.PATIENCE", {})
     (node,) = swarm.launch("slurm", folder_store, memory="1G", sbatch=["hold"])

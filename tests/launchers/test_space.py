@@ -5,6 +5,7 @@ import json
 
 import pytest
 from huggingface_hub import HfApi, SpaceCard
+from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
 import swarm
@@ -81,6 +82,18 @@ def test_an_update_costs_one_restart_and_removes_what_is_outdated(hub, store, mo
     assert repo.space.secrets == {"HF_TOKEN": new_token, "MY_OWN": "kept"}
     assert repo.space.variables == {"SWARM_STORE": store}
     assert "swarm/old.py" not in repo.files and not repo.private
+
+
+def test_only_a_space_with_a_gpu_gets_torch_and_zerogpu_gets_one_that_it_takes(hub, store):
+    def torch_on(hardware):
+        swarm.launch("space", store, hardware=hardware)
+        lines = hub.repo(FIRST, "space").files["requirements.txt"].content.decode().splitlines()
+        return next((Requirement(line).specifier for line in lines if line.startswith("torch")), None)
+
+    assert torch_on("cpu-basic") is None
+    assert list(torch_on("zero-a10g").filter(["2.7.1", "2.8.0", "2.11.1", "2.12.0"])) == ["2.8.0", "2.11.1"]
+    assert "2.13.0" in torch_on("t4-small")
+    assert "2.13.0" in torch_on(None)  # it keeps its GPU
 
 
 def test_other_hardware_alone_costs_one_restart(hub, store):

@@ -43,8 +43,13 @@ def build(repo, folder):
     header = SpaceCard.load(folder / "app/README.md").data
     python = folder / "venv/bin/python"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    # Only the GPU button needs these two, which would bring gigabytes of CUDA.
+    lines = (folder / "app/requirements.txt").read_text().splitlines(keepends=True)
+    (folder / "wanted.txt").write_text(
+        "".join(line for line in lines if not line.startswith(("torch", "transformers")))
+    )
     # The Hub adds this Gradio, whose extras bring limits of their own.
-    wanted = ["-r", folder / "app/requirements.txt", f"gradio[oauth,mcp]=={header.sdk_version}"]
+    wanted = ["-r", folder / "wanted.txt", f"gradio[oauth,mcp]=={header.sdk_version}"]
     subprocess.run(
         [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile", *wanted], check=True
     )

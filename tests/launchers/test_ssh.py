@@ -39,7 +39,7 @@ def test_two_hosts_train_a_run_on_the_hub_and_hand_in_their_work(hub, new_run, c
     running = joins(tmp_path)
     assert running.keys() == set(HOSTS)
     assert running["one"].environ()["PYTHONPATH"].startswith(f"{homes['one']}/launched/source/")
-    nodes.wait_until_they_train(store, HOSTS)
+    nodes.training(tmp_path, HOSTS)
     assert cli.run(*command).count("is up to date") == 2
     assert joins(tmp_path) == running
     nodes.assert_is_secret(hub.token, tmp_path, cli.folder)
@@ -50,7 +50,6 @@ def test_two_hosts_train_a_run_on_the_hub_and_hand_in_their_work(hub, new_run, c
     assert cli.run("launch", "stop", store, env=elsewhere).count("stopped") == 2
     assert all(map(is_gone, running.values()))
     nodes.assert_handed_in(store, HOSTS)
-    nodes.assert_learned(store)
 
 
 def test_a_host_that_is_down_holds_up_no_other_and_awkward_text_stays_text(folder_store, tmp_path, monkeypatch):
@@ -61,7 +60,7 @@ def test_a_host_that_is_down_holds_up_no_other_and_awkward_text_stays_text(folde
     with pytest.raises(swarm.SwarmError, match=r"(?s)Cannot reach it \(.*Connection refused.*1 of 2 did start"):
         swarm.launch("ssh", AWKWARD, hosts=["one", "down"], **options)
     assert states(folder_store) == {AWKWARD: "running"}
-    nodes.wait_until_they_train(folder_store, [AWKWARD])
+    nodes.training(tmp_path, [AWKWARD])
     assert options["workdir"].is_dir()
 
     first = joins(tmp_path)[AWKWARD]

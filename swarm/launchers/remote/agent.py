@@ -15,7 +15,7 @@ def serve(archive: bytes) -> None:
     for line in sys.stdin.buffer:
         request = json.loads(line)
         try:
-            answer = {"reports": _carry_out(request, archive)}
+            answer: dict[str, object] = {"reports": _carry_out(request, archive)}
         except OSError as error:
             answer = {"error": str(error)}
         print(f"\n{MARK}{json.dumps(answer)}", flush=True)

@@ -14,7 +14,7 @@ from swarm.launchers import roster
 from swarm.launchers.remote.keeper import DISMISSED, SIGNALLED
 from swarm.launchers.remote.order import Order
 from swarm.run.history import read_history
-from swarm.run.run import NoRun, open_run
+from swarm.run.run import NoRun, Run, open_run
 from swarm.stores import Store, StoreUnavailable, open_store
 
 _POLLS_BETWEEN_LOOKS = 3
@@ -24,8 +24,7 @@ def main() -> int:
     order = Order.from_json(os.environ.pop("SWARM_ORDER"))
     threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
     try:
-        store = open_store(order.store)
-        is_wanted, rounds = _look_before_joining(store, order)
+        run, is_wanted, rounds = _look_before_joining(open_store(order.store), order)
     except SwarmError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
@@ -34,7 +33,7 @@ def main() -> int:
     if rounds is not None and rounds < 1:
         return 0
     dismissed = threading.Event()
-    threading.Thread(target=_stop_when_dismissed, args=(store, order, dismissed), daemon=True).start()
+    threading.Thread(target=_stop_when_dismissed, args=(run, order, dismissed), daemon=True).start()
     # `swarm join` exits 0 after a signal too. This pipe hears of one, whatever handler has been set.
     signals, writer = os.pipe()
     os.set_blocking(signals, False)
@@ -54,7 +53,7 @@ def main() -> int:
     return 0
 
 
-def _look_before_joining(store: Store, order: Order) -> tuple[bool, int | None]:
+def _look_before_joining(store: Store, order: Order) -> tuple[Run, bool, int | None]:
     """Whether the node is still wanted, and for how many rounds. It outlasts an outage, as a running node does."""
     while True:
         try:
@@ -62,7 +61,7 @@ def _look_before_joining(store: Store, order: Order) -> tuple[bool, int | None]:
             if run.id != order.run_id:
                 raise NoRun(store)
             rounds = None if order.last_round is None else order.last_round - read_history(run).newest.round
-            return roster.is_wanted(store, order.entry), rounds
+            return run, roster.is_wanted(store, order.entry), rounds
         except NoRun:
             raise SwarmError(
                 f"{socket.gethostname()} does not see this run in {order.store}. A folder must be mounted there at "
@@ -79,11 +78,14 @@ def _stop_when_stdin_closes() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _stop_when_dismissed(store: Store, order: Order, dismissed: threading.Event) -> None:
+def _stop_when_dismissed(run: Run, order: Order, dismissed: threading.Event) -> None:
+    seconds = _POLLS_BETWEEN_LOOKS * run.store.poll_seconds(1)
+    if (shortest_round := run.recipe.merge.min_seconds) is not None:  # a store that can take more requests
+        seconds = min(seconds, max(1.0, shortest_round))
     while not dismissed.is_set():
-        time.sleep(_POLLS_BETWEEN_LOOKS * store.poll_seconds(1))
+        time.sleep(seconds)
         with suppress(SwarmError):
-            if not roster.is_wanted(store, order.entry):
+            if not roster.is_wanted(run.store, order.entry):
                 dismissed.set()
     os.kill(os.getpid(), signal.SIGTERM)
 
