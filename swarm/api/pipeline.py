@@ -13,6 +13,7 @@ from swarm.jobs import pipeline, records
 from swarm.jobs.database import open_database
 from swarm.jobs.following import UNSETTLED, run_until_settled, see_off
 from swarm.jobs.job import Job, Report, State
+from swarm.jobs.locks import is_held
 from swarm.jobs.pipeline_file import read_pipeline
 
 log = logging.getLogger(__name__)
@@ -52,8 +53,13 @@ class Pipeline:
 
         Services stay up when it returns. An interrupt cancels what is unfinished, and the call returns.
         """
-        stages, _ = plan_stages(read_pipeline(self._file))
+        file = read_pipeline(self._file)
+        stages, tasks = plan_stages(file)
         with open_database(self._queue) as db:
+            if not os.environ.get("SWARM_NOTIFY") and not is_held(db.scheduler_lock):
+                for name, task in tasks.items():
+                    if task.kind == "notify" and "url" not in file.stages[name].keys:
+                        raise SwarmError(f"Stage {name} has nowhere to send to. Give it a `url`, or set SWARM_NOTIFY.")
             jobs = set(pipeline.submit(db, self._file, stages).values())
             try:
                 run_until_settled(db, jobs)

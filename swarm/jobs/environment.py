@@ -58,6 +58,8 @@ def environment_to_run(job: int, attempt: Attempt, report_file: Path) -> dict[st
         reports.VARIABLE: str(report_file),
         processes.MARK_VARIABLE: attempt.trace.mark,
     }
+    if home := os.environ.get("SWARM_HOME"):  # a relative one would mean another place in the job's folder
+        granted["SWARM_HOME"] = str(Path(home).expanduser().absolute())
     return defaults | inherited | stored | granted
 
 

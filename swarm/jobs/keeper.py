@@ -48,9 +48,15 @@ def start_keeper(db: Database, job: int, duty: Duty, lock: BinaryIO) -> subproce
 
 
 def main(folder: str, job: str, duty: str) -> None:
-    with suppress(SwarmError), open_database(Path(folder)) as db:
-        keeper = Keeper(db, int(job))
-        keeper.record(keeper.run() if duty == "run" else keeper.recover())
+    if not Path(folder).exists():  # opening a queue that was deleted would make it again
+        return
+    try:
+        with open_database(Path(folder)) as db:
+            keeper = Keeper(db, int(job))
+            keeper.record(keeper.run() if duty == "run" else keeper.recover())
+    except SwarmError as error:
+        _say(str(error))
+        sys.exit(2)
 
 
 class Keeper:

@@ -35,7 +35,7 @@ def standings(db: Database, file: Path, stages: Sequence[Stage]) -> dict[str, St
     jobs = {job.id: job for job in records.list_jobs(db, [row["job"] for row in rows])}
     newest = {row["name"]: (jobs[row["job"]], row["definition"]) for row in rows}
     skipped = records.ids_where(db, "is_skipped")
-    leaving = records.ids_where(db, "stop = 'cancel' OR is_stuck")
+    hopeless = records.ids_where(db, "stop = 'cancel' OR is_stuck")
     result: dict[str, Standing] = {}
     for stage in stages:
         if stage.name not in newest:
@@ -44,7 +44,7 @@ def standings(db: Database, file: Path, stages: Sequence[Stage]) -> dict[str, St
         job, definition = newest[stage.name]
         is_good = (
             job.state in ("done", *ACTIVE)
-            and job.id not in leaving
+            and job.id not in hopeless
             and definition == stage.definition
             and all(result[need].is_good for need in stage.needs)
             and set(job.after) == {newest[need][0].id for need in stage.needs}

@@ -1,4 +1,4 @@
-"""Copying results to a folder, a Hub repo or an S3 prefix. Files of the same name are replaced, and no others touched."""
+"""Copying results to a folder, a Hub repo or an S3 prefix. Only files of the same name are replaced."""
 
 import shutil
 from pathlib import Path

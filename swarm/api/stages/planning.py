@@ -18,6 +18,7 @@ from swarm.jobs.job import Request, Terms
 from swarm.jobs.pipeline import Stage
 from swarm.jobs.pipeline_file import PipelineFile, Written, suggestion, variable_name
 from swarm.jobs.terms import checked_terms, whole_number
+from swarm.node.notify import Notifier
 from swarm.recipe import gather_keys, recipe_from_keys
 from swarm.stores import open_store
 
@@ -113,9 +114,10 @@ class _Planner:
         )
         if "data.sources" not in keys and (feeders := self._feeders()):
             keys["data.sources"] = feeders
-        if not keys.keys() & {"model.preset", "model.pretrained", "model.hidden_size"} and self._trainers():
-            keys["model.pretrained"] = self._trained_store("model")
         store = self._path("store") or str(self._file.output(self._stage.name))
+        names_a_model = keys.keys() & {"model.preset", "model.pretrained", "model.hidden_size"}
+        if not names_a_model and self._trainers() and (earlier := self._trained_store("model")) != store:
+            keys["model.pretrained"] = earlier
         if "store" not in self._keys:
             recipe_from_keys(keys)
         open_store(store)
@@ -166,7 +168,8 @@ class _Planner:
 
     def _plan_notify(self) -> dict[str, Any]:
         """The URL is a secret, so the job reads it from the file, or from its environment."""
-        self._text("url")
+        if url := self._text("url"):
+            Notifier(url)
         return {"message": self._text("message")}
 
     def _plan_command(self) -> dict[str, Any]:
@@ -195,6 +198,10 @@ class _Planner:
         return keys
 
     def _note_reads(self, keys: dict[str, Any]) -> None:
+        """Also makes the paths among `keys` the same from whichever folder the command is run."""
+        for key in _PATH_KEYS:
+            if isinstance(keys.get(key), str):
+                keys[key] = self._locate_if_path(keys[key].removeprefix("./"))
         paths = [*keys.get("data.sources", ()), *(keys[key] for key in _PATH_KEYS if keys.get(key))]
         self._reads += [str(self._file.locate(str(path))) for path in paths if "://" not in str(path)]
 
@@ -260,11 +267,13 @@ class _Planner:
         return text and self._resolve(text)
 
     def _path_or_name(self, key: str) -> str | None:
-        """A preset, a ready recipe or a Hub id stays as it is."""
         text = self._text(key)
-        if text and (_REFERENCE.fullmatch(text) or self._file.locate(text).exists() or text.startswith((".", "~"))):
-            return self._resolve(text)
-        return text
+        return text and self._locate_if_path(text)
+
+    def _locate_if_path(self, text: str) -> str:
+        """A preset, a ready recipe or a Hub id stays as it is."""
+        is_path = _REFERENCE.fullmatch(text) or text.startswith((".", "~")) or os.path.exists(self._file.locate(text))  # noqa: PTH110
+        return self._resolve(text) if is_path else text
 
     def _resolve(self, path: str) -> str:
         """`{name}` is an earlier stage's output, and a relative path starts at the pipeline's file."""

@@ -1,0 +1,87 @@
+"""What a pipeline's file means, and what is refused before anything starts."""
+
+import pytest
+
+import swarm
+from swarm import SwarmError
+from swarm.api.stages.planning import plan_stages
+from swarm.jobs.pipeline_file import read_pipeline
+
+
+def tasks_of(tmp_path, text):
+    (tmp_path / "p.toml").write_text(text)
+    return plan_stages(read_pipeline(tmp_path / "p.toml"))[1]
+
+
+def test_each_stage_finds_its_data_and_model_in_those_before_it(tmp_path):
+    tasks = tasks_of(
+        tmp_path,
+        """
+        stages.publish = { kind = "copy", needs = ["last", "export"], to = "hf://me/model" }
+        stages.prepare = { data = "books" }
+        stages.train = { needs = "prepare", set = { train.lr = 0.001 } }
+        stages.gate = { kind = "eval", needs = "train", data = "{prepare}/texts.jsonl" }
+        stages.tune = { kind = "train", needs = "gate", data = "chats.jsonl", store = "hf://me/run" }
+        stages.export = { needs = "tune" }
+        stages.last = { kind = "eval", needs = "tune" }
+        """,
+    )
+    runs = tmp_path / "runs" / "p"
+    assert list(tasks) == ["prepare", "train", "gate", "tune", "export", "last", "publish"]
+    assert tasks["prepare"].reads == [str(tmp_path / "books")]
+    assert tasks["train"].options["keys"] == {"data.sources": [str(runs / "prepare")], "train.lr": 0.001}
+    assert tasks["gate"].reads == [str(runs / "train"), str(runs / "prepare" / "texts.jsonl")]
+    assert tasks["tune"].options["keys"]["model.pretrained"] == str(runs / "train")
+    assert tasks["export"].options["store"] == "hf://me/run"
+    assert tasks["publish"].options == {"from": str(runs / "export"), "to": "hf://me/model"}
+
+
+def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
+    clean = tasks_of(tmp_path, '[stages.train]\n[stages.gate]\nkind = "eval"\nneeds = ["train"]\nmax_loss = 2.5')
+    typed = '\ufeff[Stages.train]\r\n\r\n[Stages.gate]\r\nKind = "Evaluate "\r\nNEEDS = "Train"\r\nmax-loss = "2.5"'
+    assert tasks_of(tmp_path, typed) == clean
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ('a = {command = "true", needs = "b"}\nb = {command = "true", needs = "a"}', "cycle: . needs . needs ."),
+        ('a = {command = "true", needs = "a"}', "cycle: a needs a"),
+        ('a = {command = "true", needs = "frist"}', "no such stage. Did you mean first"),
+        ('a = {kind = "trian"}', "no kind 'trian'. Did you mean train"),
+        ("a = {}", "needs a `command` or a `kind`"),
+        ("train = {token = 5}", "no key 'token'.*Did you mean tokens"),
+        ('train = {set = {"train.rate" = 1}}', "Stage train: There is no recipe key"),
+        ('train = {tokens = "lots"}', "train.tokens is 'lots'"),
+        ('train = {data = "{first}/x"}', "Add first to its needs"),
+        ('train = {device = "cuda"}', "Add gpus = 1"),
+        ("eval = {}", "no train stage comes before it"),
+        ('a = {kind = "train"}\nb = {kind = "train"}\nserve = {needs = ["a", "b"]}', "after a and b, so say which"),
+        ('eval = {store = "x", max_loss = "2,5"}', "max_loss is '2,5'"),
+        ('eval = {store = "x", max_loss = nan}', "max_loss is nan"),
+        ('copy = {needs = "first"}', "to = "),
+        ('copy = {from = ".", to = "inner"}', "inside what is copied"),
+        ('a = {command = "true", cpus = "many"}', "Stage a: cpus is 'many'"),
+        ('"../a" = {command = "true"}', "cannot be called"),
+        ('FIRST = {command = "true"}', "too much alike"),
+        ("a = {command = true}", "a line of shell"),
+        ("a = {command = “true”}", "straight quotes"),
+        ("notify = {}", "nowhere to send"),
+        ('notify = {url = "my phone"}', "not understood"),
+        ("[train]", "has the key 'train' at its top"),
+    ],
+)
+def test_a_mistake_is_refused_before_anything_starts(queue, tmp_path, stages, message):
+    (tmp_path / "p.toml").write_text(f'[stages]\nfirst = {{command = "true"}}\n{stages}')
+    with pytest.raises(SwarmError, match=message):
+        swarm.Pipeline("p.toml").run()
+    assert not queue.list()
+
+
+def test_a_folder_of_the_users_is_never_taken_for_an_output(queue, tmp_path):
+    (tmp_path / "books").mkdir()
+    (tmp_path / "books" / "mine.txt").touch()
+    (tmp_path / "p.toml").write_text('folder = "."\n[stages.books]\ncommand = "true"')
+    with pytest.raises(SwarmError, match="no stage of a pipeline made it"):
+        swarm.Pipeline("p.toml").run()
+    assert not queue.list()

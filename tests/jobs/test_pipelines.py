@@ -1,0 +1,190 @@
+"""Running pipelines."""
+
+import json
+import signal
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+import swarm
+from swarm import SwarmError, home
+from swarm.api.stages.copying import copy_files
+from swarm.api.stages.preparing import write_documents
+from swarm.corpus.documents import Chat
+from swarm.corpus.sources import Sources
+from swarm.jobs.outputs import Origin, begin_output, stamp
+from swarm.recipe import recipe_from_keys
+from swarm.stores import open_store
+from tests.commands import MICRO, sentences, wait_for
+
+SMALL = "{" + ", ".join(f'"{key}" = {value}' for key, value in (MICRO | {"merge.momentum": 0}).items()) + "}"
+
+
+def states(status):
+    return {stage.name: stage.state for stage in status.stages}
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_a_failure_skips_what_needs_it_and_the_next_run_does_only_what_is_left(queue, tmp_path):
+    file, ran = tmp_path / "p.toml", tmp_path / "ran"
+    file.write_text("""
+        stages.a = { command = 'echo a >> ran; cp word "$SWARM_OUTPUT/x"', inputs = "word" }
+        stages.b = { command = 'echo b >> ran; test -e fixed && cp "$SWARM_INPUT/x" "$SWARM_OUTPUT"', needs = "a" }
+        stages.c = { command = 'echo c >> ran; cat "$SWARM_INPUT_A/x" "$SWARM_INPUT/x" > both', needs = "b" }
+    """)
+    (tmp_path / "word").write_text("old")
+    bystander, pipeline = queue.add(["true"]), swarm.Pipeline(file)
+    assert set(states(pipeline.status()).values()) == {"pending"}
+    first = pipeline.run()
+    assert states(first) == {"a": "done", "b": "failed", "c": "skipped"} and not first.finished
+    (tmp_path / "fixed").touch()
+    assert pipeline.run().finished and (tmp_path / "both").read_text() == "oldold"
+
+    (tmp_path / "word").write_text("old")
+    edit(file, 'inputs = "word"', 'inputs = "word", priority = 3')
+    assert pipeline.run().finished and ran.read_text().split() == ["a", "b", "b", "c"]
+    edit(file, "echo c", "echo C")
+    assert states(pipeline.status()) == {"a": "done", "b": "done", "c": "outdated"}
+    (tmp_path / "word").write_text("new")
+    assert pipeline.run().finished and ran.read_text().split()[4:] == ["a", "b", "C"]
+    assert (tmp_path / "both").read_text() == "newnew" and (tmp_path / "runs/p/b.earlier-1/x").read_text() == "old"
+    assert queue.list()[bystander - 1].state == "queued"
+
+
+def test_beside_a_scheduler_an_interrupt_cancels_and_the_next_run_goes_on(queue, cli, tmp_path):
+    command = 'echo . >> "$SWARM_OUTPUT/tries"; until test -e go; do sleep 0.1; done; echo "$WHOSE" > whose'
+    (tmp_path / "p.toml").write_text(f"stages.slow.command = '{command}'")
+    cli.start("queue", "run", env={"WHOSE": "the scheduler's"}).until_it_says("Running the jobs")
+    run = cli.start("pipeline", "run", "p.toml")
+    wait_for((tries := tmp_path / "runs/p/slow/tries").exists)
+    run.send_signal(signal.SIGINT)
+    assert "cancelled" in run.finish(code=1)
+    (tmp_path / "go").touch()
+    assert swarm.Pipeline("p.toml").run().finished
+    assert tries.read_text() == ".\n.\n" and (tmp_path / "whose").read_text() == "the scheduler's\n"
+
+
+def test_a_stage_that_can_never_fit_ends_the_run(queue, tmp_path):
+    (tmp_path / "p.toml").write_text('stages.a = { command = "true", cpus = 100000 }')
+    with pytest.raises(SwarmError, match="needs 100000 CPUs"):
+        swarm.Pipeline("p.toml").run()
+    assert [job.state for job in swarm.Pipeline("p.toml").cancel()] == ["cancelled"]
+
+
+def test_work_goes_on_in_its_folder_only_if_it_is_the_same_work_taken_further(tmp_path):
+    def survives(basis, extent):
+        begin_output(tmp_path / "out", Origin(1, "", "", basis, extent))
+        was_kept = (tmp_path / "out" / "work").exists()
+        (tmp_path / "out" / "work").touch()
+        return was_kept
+
+    steps = [("a", 5), ("a", 5), ("a", 9), ("a", 8), ("b", 8)]
+    assert [survives(*step) for step in steps] == [False, True, True, False, False]
+    assert len(list(tmp_path.glob("out.earlier-?/work"))) == 2
+
+
+def test_inputs_are_known_by_their_content_and_never_include_the_outputs(tmp_path):
+    root = tmp_path / "[odd]"
+    (root / "runs").mkdir(parents=True)
+    (root / "loop").symlink_to(root)
+    (root / "a.txt").write_text("a")
+    paths = [root, root / "*.txt", root / "runs" / "b.txt"]
+
+    def noticed(file, text):
+        before = {path: stamp([str(path)], root / "runs") for path in paths}
+        file.write_text(text)
+        return [before[path] != stamp([str(path)], root / "runs") for path in paths]
+
+    assert noticed(root / "a.txt", "a") == [False, False, False]
+    assert noticed(root / "a.txt", "A") == [True, True, False]
+    assert noticed(root / "runs" / "b.txt", "b") == [False, False, True]
+
+
+def test_prepared_data_reads_back_as_the_same_documents(tmp_path):
+    def documents(folder):
+        found = Sources(recipe_from_keys({"data.sources": [str(folder)]}).data).documents()
+        return sorted(repr(each.messages) if isinstance(each, Chat) else "".join(each) for each in found)
+
+    source, output = tmp_path / "in", tmp_path / "out"
+    source.mkdir(), output.mkdir()
+    (source / "long.txt").write_text(sentences(50_000))
+    (source / "table.csv").write_text('id;text\n1;"Two\nlines\u2028of 山"\n2;One\n')
+    turns = [("user", "Hi", 1), ("assistant", "No", 0), ("user", "Please", 1), ("assistant", "Yes", 1)]
+    chat = {"messages": [dict(zip(("role", "content", "weight"), turn, strict=True)) for turn in turns]}
+    (source / "chat.jsonl").write_text(json.dumps(chat))
+    assert write_documents({"data.sources": [str(source)]}, output)[0] == 4
+    assert documents(output) == documents(source) and len(list(output.iterdir())) == 3
+
+
+def test_results_are_copied_to_the_hub_but_never_over_a_run(tmp_path, hub):
+    for name in ("model.gguf", "notes/a b.txt", ".hidden"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert copy_files(tmp_path, hub.address) == 2
+    store = open_store(hub.address)
+    assert {name: store.get(name).decode() for name in store.list("")} == {
+        n: n for n in ("model.gguf", "notes/a b.txt")
+    }
+    store.put({"run.json": b"{}"})
+    with pytest.raises(SwarmError, match="holds a run"):
+        copy_files(tmp_path, hub.address)
+
+
+@pytest.fixture
+def webhook():
+    class Listener(BaseHTTPRequestHandler):
+        def do_POST(self):
+            server.heard.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["message"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Listener) as server:
+        server.heard, server.url = [], f"http://127.0.0.1:{server.server_port}/secret-path"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_the_example_with_a_gate_that_closes_a_service_and_a_notice(queue, cli, tmp_path, text_file, webhook):
+    file = tmp_path / "data" / "pipelines" / "example.toml"
+    file.parent.mkdir(parents=True)
+    example = (home.bundled_folder("data") / "pipelines" / "example.toml").read_text()
+    for line in ("[stages.serve]", "[stages.notify]", "needs =", "url =", "data ="):
+        example = example.replace(f"\n# {line}", f"\n{line}")
+    file.write_text(example)
+    edit(file, "books/", str(text_file))
+    edit(file, "ntfy://my-topic", webhook.url)
+    edit(file, '{ "merge.min_rounds" = 10 }', SMALL)
+    edit(file, "600K", "1K")
+    edit(file, "max_bits_per_byte = 3.5", "max_loss = 4")
+
+    assert "The gate is closed" in cli.run("pipeline", "run", file, code=1)
+    closed = swarm.Pipeline(file).status()
+    assert list(states(closed).values()) == ["done", "done", "failed", *["skipped"] * 5]
+    start = swarm.status(store := tmp_path / "runs" / "example" / "train")
+
+    edit(file, "1K", "150K")
+    cli.run("pipeline", "run", file)
+    stages = {stage["name"]: stage for stage in cli.json("pipeline", "status", file)["stages"]}
+    assert stages["prepare"]["job"] == closed.stages[0].job
+    assert swarm.status(store).rounds[: start.round + 1] == start.rounds
+    assert (tmp_path / "runs" / "published" / "model.gguf").read_bytes().startswith(b"GGUF")
+    assert (tmp_path / "runs" / "example" / "sample" / "sample.txt").read_text().startswith("The")
+    with urllib.request.urlopen(f"{stages['serve']['address']}/models") as reply:
+        assert len(json.load(reply)["data"]) == 1
+    [notice] = webhook.heard
+    assert stages["serve"]["address"] in notice and f"gate: loss {swarm.evaluate(store).loss:.4f}" in notice
+    assert not any(b"secret-path" in path.read_bytes() for path in home.queue_folder().rglob("*.*"))
+
+    count = len(queue.list())
+    assert swarm.Pipeline(file).run().finished and len(queue.list()) == count
+    assert "example/serve" in cli.run("pipeline", "cancel", file)
+    with pytest.raises(OSError, match="refused"):
+        urllib.request.urlopen(stages["serve"]["address"])
