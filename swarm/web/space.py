@@ -1,6 +1,5 @@
 """A node that lives as long as its Space: the page first, and behind it training whenever the run has any to do."""
 
-import importlib
 import logging
 import os
 import signal
@@ -13,12 +12,14 @@ from typing import TextIO
 from swarm import home
 from swarm.api.live import LiveRun
 from swarm.api.training import LONGEST_NAME, node_options, open_node
+from swarm.engines.devices import on_zero_gpu
 from swarm.errors import SwarmError
 from swarm.node.node import Node, NodeOptions
 from swarm.node.notify import Notifier
 from swarm.recipe import gather_keys
 from swarm.web.dashboard import Source, serve_source
 from swarm.web.dashboard.source import without_secrets
+from swarm.web.zero_gpu import zero_gpu_booster
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,8 @@ _TICK = 0.5
 
 def main() -> None:
     """Runs until SIGTERM or Ctrl-C, and then hands in the node's work."""
-    source = Source(is_demo=not _setting("SWARM_STORE"))
+    source = Source(is_demo=not _setting("SWARM_STORE"), booster=zero_gpu_booster() if on_zero_gpu() else None)
     _show_log(source)
-    _satisfy_zero_gpu()
     keeper = Keeper(source)
     host = _setting("GRADIO_SERVER_NAME") or ("0.0.0.0" if _setting("SPACE_ID") else "127.0.0.1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -156,12 +156,6 @@ def _options() -> NodeOptions:
         return replace(options, notifier=_UnrepeatingNotifier(notify) if notify else None)
     except SwarmError as error:
         raise SwarmError(str(error).replace("--name", "SWARM_NAME").replace("--notify", "SWARM_NOTIFY")) from None
-
-
-def _satisfy_zero_gpu() -> None:
-    """ZeroGPU ends a Space that has no GPU function by the time of `launch()`. Nothing calls this one."""
-    if (_setting("SPACES_ZERO_GPU") or "").lower() in ("1", "t", "true"):
-        importlib.import_module("spaces").GPU(lambda: None)
 
 
 def _show_log(source: Source) -> None:

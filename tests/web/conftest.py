@@ -1,11 +1,17 @@
+import multiprocessing
 import shutil
+import sys
 from contextlib import ExitStack
 
+import gradio as gr
 import pytest
 
 import swarm
-from swarm.web.dashboard import serve_dashboard
-from tests.web.pages import MICRO, free_port
+from swarm.web.dashboard import Source, serve_dashboard, serve_source
+from swarm.web.zero_gpu import zero_gpu_booster
+from tests.pretrained import TEMPLATE, save_chats, save_gpt2, save_llama
+from tests.web.pages import MICRO, STAND_IN_SPACES, free_port, pretend_node, still
+from tests.web.serve.calling import add_round
 
 
 @pytest.fixture(scope="session")
@@ -21,6 +27,53 @@ def trained_once(micro_corpus, tmp_path_factory):
     settings = MICRO | {"merge.every_steps": 20}
     swarm.train(store, data=micro_corpus, tokens="1B", settings=settings, workers=1, name="first", rounds=1)
     return store
+
+
+@pytest.fixture(scope="session")
+def chat_store(tmp_path_factory):
+    """A pretrained Llama with a template of its own, taught to name four colours."""
+    folder = tmp_path_factory.mktemp("chat")
+    model, data = save_llama(folder / "llama", chat_template=TEMPLATE), save_chats(folder / "chats.jsonl")
+    settings = {"train.batch_tokens": 128, "train.lr": 0.005, "merge.min_rounds": 1}
+    swarm.train(folder / "run", model=str(model), data=data, tokens="80K", settings=settings, workers=1)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def lora_store(tmp_path_factory):
+    """Random adapters on a GPT-2, which only the torch engine runs, with the default template."""
+    folder = tmp_path_factory.mktemp("lora")
+    model, data = save_gpt2(folder / "gpt2", n_positions=128), save_chats(folder / "chats.jsonl")
+    swarm.init(folder / "run", model=str(model), data=data, tokens="1M", settings={"model.lora_rank": 4})
+    add_round(folder / "run", seed=1)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def chinese_store(tmp_path_factory):
+    """Its tokenizer has no merges, so that each character takes three tokens."""
+    folder = tmp_path_factory.mktemp("chinese")
+    (folder / "书.txt").write_text("山高水长。\n" * 3000, encoding="utf-8")
+    settings = MICRO | {"model.vocab_size": 259, "merge.min_rounds": 1}
+    swarm.train(folder / "run", data=folder / "书.txt", tokens="60K", settings=settings, workers=1)
+    return folder / "run"
+
+
+@pytest.fixture
+def zero_gpu_page(idle_store, monkeypatch):
+    """The page of a ZeroGPU Space, and its run. The test merges for itself."""
+    monkeypatch.syspath_prepend(STAND_IN_SPACES)
+    monkeypatch.setattr(gr.Blocks, "launch", gr.Blocks.launch)
+    monkeypatch.setattr("swarm.web.dashboard.board._FRESH_SECONDS", 0)
+    monkeypatch.setenv("SPACE_ID", "owner/node")
+    live = still(idle_store)
+    pretend_node(live)
+    with serve_source(Source(live, booster=zero_gpu_booster()), "127.0.0.1", free_port()) as url:
+        yield url, live
+    del sys.modules["spaces"]
+    for fork in multiprocessing.active_children():
+        fork.kill()
+        fork.join()
 
 
 @pytest.fixture

@@ -1,14 +1,19 @@
 """Small runs, and talking to a dashboard as its page would."""
 
+import dataclasses
 import json
 import secrets
 import socket
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 
 from swarm.api.live import LiveRun
 from swarm.api.opening import run_at
+from swarm.node.node import Progress
+from swarm.node.process import WorkerStatus
 from swarm.run.history import History, Member
 from swarm.run.records import RoundSummary, Sender, Verdict
 from swarm.run.replica import Replica
@@ -24,6 +29,7 @@ MICRO = {
 MARKUP = "<img src=x onerror=window.ran=1>**bold** ${7*7} {{value}}"
 CONTROLS = ("merge", "pause", "resume", "download")
 PATIENCE = 120
+STAND_IN_SPACES = Path(__file__).parent / "zero_gpu"
 
 
 class Refused(Exception):
@@ -75,6 +81,17 @@ def call(url, name, *data, **headers):
 def still(store):
     """A run that nothing follows."""
     return LiveRun(Replica(run_at(store)))
+
+
+def pretend_node(live, log="", device="cpu"):
+    """`node.now` is its token count and training loss."""
+    node = SimpleNamespace(name="here", now=(0, None))
+    node.progress = lambda: Progress(1, "running", node.now[0], 10**9, node.now[1], 5.0, 100.0, 60.0, None)
+    numbers = {field.name: 1 for field in dataclasses.fields(WorkerStatus)}
+    words = {"name": "worker-0", "state": "training", "log": log, "device": device}
+    node.workers = lambda: [WorkerStatus(**numbers | words)]
+    live.node = node
+    return node
 
 
 def with_history(store, rounds, *, nodes=3, name="node", refusing_every=7):

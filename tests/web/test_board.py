@@ -1,38 +1,24 @@
-import dataclasses
 import itertools
 import json
 import re
 import string
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import swarm
 from swarm.api.generation import Writer
-from swarm.node.node import Progress
-from swarm.node.process import WorkerStatus
 from swarm.run.records import RoundSummary
 from swarm.web.dashboard import Source, scribe
 from swarm.web.dashboard.board import PANELS, Board
 from swarm.web.dashboard.plot import MOST_POINTS, curves_of, plot, thin
 from swarm.web.dashboard.words import LANGUAGES, WORDS
-from tests.web.pages import MARKUP, still, wait_until, with_history
+from tests.web.pages import MARKUP, pretend_node, still, wait_until, with_history
 
 
 def always_fresh(source):
     board = Board(source, scribe.Scribe(), itertools.count(step=10).__next__)
     return lambda tab, language="en": json.loads(board.panels(tab, language))
-
-
-def pretend_node(live, log=""):
-    """`node.now` is its token count and training loss."""
-    node = SimpleNamespace(name="here", now=(0, None))
-    node.progress = lambda: Progress(1, "running", node.now[0], 10**9, node.now[1], 5.0, 100.0, 60.0, None)
-    numbers = {field.name: 1 for field in dataclasses.fields(WorkerStatus)}
-    node.workers = lambda: [WorkerStatus(**numbers | {"name": "worker-0", "state": "training", "log": log})]
-    live.node = node
-    return node
 
 
 def summary(number, tokens, loss, kind="merge"):
@@ -119,6 +105,15 @@ def test_names_notes_logs_errors_and_samples_stay_text(idle_store, monkeypatch):
     for name in ("header", "sample", "nodes", "workers", "logs", "rounds"):
         assert "&lt;img" in shown[name], name
     assert not any("<img" in html for html in shown.values())
+
+
+@pytest.mark.parametrize(("device", "heading"), [("cpu", 0), ("cuda:1", 1)])
+def test_workers_on_gpus_show_their_devices(idle_store, device, heading):
+    live = still(idle_store)
+    pretend_node(live, device=device)
+    table = always_fresh(Source(live))("swarm")["workers"]
+    assert table.count(">Device<") == table.count(f"<td>{device}</td>") == heading
+    assert len(re.findall("<th[ >]", table)) == table.count("<td")
 
 
 def test_a_sample_is_written_once_for_each_set_of_weights_and_only_when_looked_at(idle_store, monkeypatch):

@@ -11,7 +11,8 @@ import swarm
 from swarm.api.generation import Writer
 from swarm.api.live import LiveRun
 from swarm.api.training import node_options, open_node
-from swarm.web.dashboard import limits, serve_dashboard
+from swarm.web.dashboard import Source, limits, serve_dashboard, serve_source
+from tests import toy
 from tests.web.pages import MARKUP, MICRO, PATIENCE, free_port, still, wait_until, with_history
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,7 @@ def visit(browser):
     faults = []
     with ExitStack() as stack:
 
-        def open_page(url, **settings):
+        def open_page(url, ready="#held_out_loss", **settings):
             page = stack.enter_context(browser.new_context(**{"locale": "en-US"} | settings)).new_page()
             page.set_default_timeout(1000 * PATIENCE)
             page.on("pageerror", lambda error: faults.append(str(error)))
@@ -41,7 +42,7 @@ def visit(browser):
                 re.compile(f"^(?!{re.escape(url)}/)"), lambda route: (faults.append(route.request.url), route.abort())
             )
             page.goto(url)
-            expect(page.locator("#held_out_loss")).to_be_visible()
+            expect(page.locator(ready)).to_be_visible()
             return page
 
         yield open_page
@@ -159,6 +160,79 @@ def test_the_stop_button_ends_the_writing(dashboard, visit, idle_store, monkeypa
     expect(page.locator("#text textarea")).to_have_value(re.compile("^Go on on"))
     press(page, "Stop")
     wait_until(lambda: page.wait_for_timeout(1) or "Go" in ended)  # Playwright works only while it is called
+
+
+def test_a_chat_streams_keeps_its_history_stops_and_starts_over(dashboard, visit, chat_store, monkeypatch):
+    read, ended = [], []
+
+    def answer(_writer, _weights, messages, _sampling):
+        read.append([message.content for message in messages])
+        try:
+            yield MARKUP if messages[-1].content == MARKUP else "Yes"
+            while messages[-1].content == "Go":
+                time.sleep(0.05)
+                yield " on"
+        finally:
+            ended.append(messages[-1].content)
+
+    monkeypatch.setattr(Writer, "chat", answer)
+    monkeypatch.setattr(limits, "OWNER_SECONDS", 10 * PATIENCE)
+    live = still(chat_store)
+    monkeypatch.setattr(type(live.run), "context", 2000)
+    page = visit(dashboard(live))
+    open_tab(page, "Chat")
+    box, turns = page.get_by_label("Message", exact=True), page.locator(".turn")
+    box.fill(MARKUP)
+    press(page, "Send")
+    expect(page.locator("#about")).to_contain_text("from the weights")
+    expect(turns).to_have_text([MARKUP, MARKUP])
+    expect(box).to_have_value("")
+    assert page.evaluate("window.ran") is None and page.locator("img[src=x]").count() == 0
+
+    box.fill("Go")
+    box.press("Enter")
+    expect(turns.last).to_contain_text("Yes on on")
+    box.fill("Next")
+    expect(turns.last).to_contain_text(turns.last.inner_text() + " on" * 5)
+    press(page, "Stop")
+    wait_until(lambda: page.wait_for_timeout(1) or "Go" in ended)
+    press(page, "Send")
+    expect(turns).to_have_text([MARKUP, MARKUP, "Go", re.compile("Yes( on)+"), "Next", "Yes"])
+    assert [text.strip() for text in read[-1]] == turns.all_inner_texts()[:-1]
+
+    for message in ("Go", "Again"):  # the first is left in the middle of its answer
+        press(page, "New chat")
+        expect(turns).to_have_count(0)
+        box.fill(message)
+        press(page, "Send")
+        expect(turns).to_have_text([message, re.compile("Yes")])
+    assert read[-1] == ["Again"]
+
+
+def test_a_chinese_phone_that_came_before_the_run_was_open_gets_the_chat(visit, chat_store):
+    source = Source()
+    with serve_source(source, "127.0.0.1", free_port()) as url:
+        page = visit(url, ".state.starting", locale="zh-CN", viewport={"width": 360, "height": 740})
+        expect(page.get_by_role("tab", name="生成")).to_be_visible()
+        source.live = still(chat_store)
+        open_tab(page, "对话")
+        page.get_by_label("number input for 温度").fill("0")
+        page.get_by_label("消息", exact=True).fill("What colour is grass?")
+        press(page, "发送")
+        expect(page.locator(".turn.answered")).to_have_text("It is green.")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_boost_button_spends_the_visitors_own_allowance(visit, zero_gpu_page):
+    url, live = zero_gpu_page
+    page = visit(url, extra_http_headers={"X-IP-Token": "5"})
+    press(page, "GPU boost")
+    expect(page.locator("#boosted")).to_contain_text("no ZeroGPU allowance left")
+    page.context.set_extra_http_headers({"X-IP-Token": "120"})
+    press(page, "GPU boost")
+    expect(page.locator("#boosted")).to_have_text("Thank you. Your boost has been sent.")
+    toy.merge(live.replica, lambda _: 1.0)
+    expect(panel(page, "boost")).to_contain_text("It has been merged.")
 
 
 def test_a_long_run_fits_a_dark_chinese_phone_and_says_when_its_node_is_gone(visit, idle_store, monkeypatch):

@@ -43,7 +43,7 @@ def test_a_port_in_use_is_explained(idle_store):
 def test_a_visitors_direct_call_to_any_control_is_refused(dashboard, idle_store):
     url, before = dashboard(still(idle_store), SWARM_ADMIN_KEY=KEY), swarm.status(idle_store)
     handlers = {event["api_name"] for event in get(url, "/config").json()["dependencies"] if event["backend_fn"]}
-    assert len(handlers - set(CONTROLS)) == 3  # loading, unlocking and generating
+    assert len(handlers - set(CONTROLS)) == 6  # loading, suiting the run, unlocking, writing, chatting, a new chat
     for control in CONTROLS:
         with pytest.raises(Refused, match="Only the owner"):
             call(url, control, "")

@@ -18,24 +18,10 @@ from swarm.node.node import Node
 from swarm.node.notify import Notifier
 from swarm.web import space
 from swarm.web.dashboard import Source
-from tests.web.pages import MICRO, PATIENCE, Refused, call, free_port, panels, wait_until
+from tests.web.pages import MICRO, PATIENCE, STAND_IN_SPACES, Refused, call, free_port, panels, wait_until
 
 APP = Path(__file__).parents[2] / "space_app.py"
 TOKEN = "hf_NotARealToken0123456789"
-# Like the real package, it reports at launch() and only if a GPU function exists by then.
-SPACES_PACKAGE = """
-import sys
-functions = []
-GPU = functions.append
-def gradio_auto_wrap(function):
-    return function
-gradio = sys.modules["gradio"]
-launch = gradio.Blocks.launch  # so that Gradio's own import of this fails, as it does with the real one
-def report_and_launch(*args, **kwargs):
-    print("GPU functions at launch:", len(functions), flush=True)
-    return launch(*args, **kwargs)
-gradio.Blocks.launch = report_and_launch
-"""
 
 
 class App:
@@ -109,11 +95,15 @@ def keeper(idle_store, monkeypatch):
 
 
 @pytest.mark.slow
-def test_with_no_store_it_trains_a_demo_and_explains_how_to_join_even_on_zero_gpu(start, tmp_path):
-    (tmp_path / "spaces.py").write_text(SPACES_PACKAGE)
-    app = start(SPACES_ZERO_GPU="true", PYTHONPATH=tmp_path)
+def test_with_no_store_it_trains_a_demo_and_on_zero_gpu_merges_a_boost_while_its_worker_goes_on(start):
+    app = start(SPACES_ZERO_GPU="true", PYTHONPATH=STAND_IN_SPACES)
     page = app.shows("<td>training</td>")
     assert "SWARM_STORE" in page and "HF_TOKEN" in page
+    workers = app.process.children()
+    assert "has been sent" in call(app.url, "boost", x_ip_token="120")[0]
+    app.shows("It has been merged.", "progress")
+    assert "✓ <bdi>GPU boost</bdi>" in app.shows("GPU boost")
+    assert all(worker.is_running() for worker in workers)
     app.stop()
     assert "GPU functions at launch: 1" in app.log.read_text()
 

@@ -1,11 +1,12 @@
 """What the buttons do. Anyone can call these over HTTP, whatever the page shows, so each checks who is asking."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from html import escape
 from typing import TypeVar
 
 import gradio as gr
+from pydantic import ValidationError
 from starlette.requests import Request
 
 from swarm.api import controls
@@ -14,8 +15,10 @@ from swarm.api.live import LiveRun
 from swarm.errors import SwarmError
 from swarm.web.dashboard import limits
 from swarm.web.dashboard.access import Access
+from swarm.web.dashboard.booster import NoBoost
+from swarm.web.dashboard.conversation import Conversation, Exchange, TooLong, read_history, write_history
 from swarm.web.dashboard.downloads import TICKET_SECONDS, Tickets
-from swarm.web.dashboard.scribe import Scribe
+from swarm.web.dashboard.scribe import Draft, Scribe
 from swarm.web.dashboard.source import Source
 from swarm.web.dashboard.words import language_of, render, say
 
@@ -41,30 +44,66 @@ class Actions:
     ) -> Iterator[tuple[str, str]]:
         """The text so far, and a line about it."""
         asked, prompt = http_request(request), prompt or ""
-        language, live = language_of(asked), self._live(asked)
-        if len(prompt) > limits.LONGEST_PROMPT:
-            raise _refusal(say(language, "prompt_too_long", most=limits.LONGEST_PROMPT))
+        language = language_of(asked)
+        _check_lengths(language, prompt)
+        sampling = _sampling(language, max_tokens, temperature, top_p, seed)
         try:
-            sampling = Sampling(min(int(max_tokens), limits.MOST_TOKENS), temperature, top_p, seed or None)
-        except (SwarmError, TypeError, ValueError):
-            raise _refusal(say(language, "bad_sampling")) from None
-        is_owner = self._access.is_owner(asked, key)
-        if not is_owner and not self._allowance.admit(self._access.visitor(asked)):
-            raise _refusal(say(language, "too_often"))
-        seconds = limits.OWNER_SECONDS if is_owner else limits.VISITOR_SECONDS
-        draft, writing = self._scribe.begin(live, prompt, sampling, seconds)
-        if not is_owner:
-            writing.add_done_callback(lambda _: self._allowance.charge(draft.seconds))
-        try:
-            while not wait([writing], _SECONDS_BETWEEN_PIECES).done:
-                yield prompt + draft.text, ""
-            writing.result()
+            for draft, is_done in self._write(asked, key, prompt, sampling):
+                yield prompt + draft.text, _about(language, draft, sampling) if is_done else ""
         except SwarmError as error:
             yield "", render(language, "failure", error=str(error))
-        else:
-            yield prompt + draft.text, render(language, "written", draft=draft)
-        finally:
-            draft.is_wanted = False
+
+    def chat(
+        self,
+        message: str | None,
+        history: str | None,
+        system: str | None,
+        max_tokens: int,
+        temperature: float,
+        top_p: float,
+        seed: int | None,
+        key: str | None,
+        request: gr.Request,
+    ) -> Iterator[tuple[object, str, str, str]]:
+        """The message box, the history for next time, the conversation to show, and a line about the answer."""
+        asked, message, system = http_request(request), (message or "").strip(), (system or "").strip()
+        language = language_of(asked)
+        _check_lengths(language, message, system)
+        if not message:
+            raise _refusal(say(language, "no_message"))
+        try:
+            conversation = Conversation(message=message, earlier=read_history(history), system=system)
+        except ValidationError:
+            raise _refusal(say(language, "bad_history")) from None
+        sampling = _sampling(language, max_tokens, temperature, top_p, seed)
+
+        def shown(exchanges: Sequence[Exchange]) -> tuple[str, str]:
+            return write_history(exchanges), render(language, "conversation", exchanges=exchanges)
+
+        box: object = ""
+        try:
+            for draft, is_done in self._write(asked, key, conversation, sampling):
+                about = _about(language, draft, sampling) if is_done else ""
+                yield box, *shown(conversation.answered(draft.text)), about
+                box = gr.skip()  # the next message may be half typed
+        except SwarmError as error:
+            is_long = isinstance(error, TooLong)
+            reason = say(language, "over_context", most=self._live(asked).run.context) if is_long else str(error)
+            yield message, *shown(conversation.earlier), render(language, "failure", error=reason)
+
+    def boost(self, request: gr.Request) -> str:
+        """For anyone, since the GPU's time is the caller's own. `spaces` finds the request in this thread's context."""
+        asked, booster = http_request(request), self._source.booster
+        language, live = language_of(asked), self._live(asked)
+        if booster is None or live.node is None:
+            return render(language, "failure", error=say(language, "boost_needs_node"))
+        try:
+            booster.boost(live.replica, self._access.visitor(asked))
+        except NoBoost as refusal:
+            return render(language, "failure", error=f"{say(language, refusal.phrase)} {refusal.detail}")
+        except SwarmError as error:
+            return render(language, "failure", error=str(error))
+        return render(language, "thanks")
 
     def merge(self, key: str | None, request: gr.Request) -> str:
         return self._steer(controls.merge, "merged", key, request)
@@ -77,8 +116,28 @@ class Actions:
 
     def download(self, key: str | None, request: gr.Request) -> str:
         asked = self._require_owner(key, request)
-        self._live(asked)
-        return render(language_of(asked), "download", ticket=self._tickets.issue(), minutes=TICKET_SECONDS / 60)
+        run = self._live(asked).run
+        ticket, minutes = self._tickets.issue(), TICKET_SECONDS / 60
+        return render(language_of(asked), "download", ticket=ticket, minutes=minutes, run=run)
+
+    def _write(
+        self, asked: Request, key: str | None, prompt: str | Conversation, sampling: Sampling
+    ) -> Iterator[tuple[Draft, bool]]:
+        """The draft as it grows, and whether it is done."""
+        live, is_owner = self._live(asked), self._access.is_owner(asked, key)
+        if not is_owner and not self._allowance.admit(self._access.visitor(asked)):
+            raise _refusal(say(language_of(asked), "too_often"))
+        seconds = limits.OWNER_SECONDS if is_owner else limits.VISITOR_SECONDS
+        draft, writing = self._scribe.begin(live, prompt, sampling, seconds)
+        if not is_owner:
+            writing.add_done_callback(lambda _: self._allowance.charge(draft.seconds))
+        try:
+            while not wait([writing], _SECONDS_BETWEEN_PIECES).done:
+                yield draft, False
+            writing.result()
+            yield draft, True
+        finally:
+            draft.is_wanted = False
 
     def _require_owner(self, key: str | None, request: gr.Request) -> Request:
         asked = http_request(request)
@@ -103,6 +162,22 @@ def http_request(request: gr.Request) -> Request:
     if request.request is None:
         raise _refusal(say("en", "owner_only"))
     return request.request
+
+
+def _check_lengths(language: str, *texts: str) -> None:
+    if max(map(len, texts)) > limits.LONGEST_PROMPT:
+        raise _refusal(say(language, "prompt_too_long", most=limits.LONGEST_PROMPT))
+
+
+def _sampling(language: str, max_tokens: int, temperature: float, top_p: float, seed: int | None) -> Sampling:
+    try:
+        return Sampling(min(int(max_tokens), limits.MOST_TOKENS), temperature, top_p, seed or None)
+    except (SwarmError, TypeError, ValueError):
+        raise _refusal(say(language, "bad_sampling")) from None
+
+
+def _about(language: str, draft: Draft, sampling: Sampling) -> str:
+    return render(language, "written", draft=draft, is_full=len(draft.pieces) == sampling.max_tokens)
 
 
 def _refusal(message: str) -> gr.Error:

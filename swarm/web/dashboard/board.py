@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from swarm.api.live import LiveRun
 from swarm.api.status import Status
 from swarm.node.node import Progress
+from swarm.web.dashboard.booster import with_boosts_as_one
 from swarm.web.dashboard.plot import Curves, curves_of, plot
 from swarm.web.dashboard.scribe import Scribe
 from swarm.web.dashboard.source import Source
@@ -18,7 +19,7 @@ from swarm.web.dashboard.words import render
 REFRESH_SECONDS = 2.0
 # A browser replaces only the panels that changed, so the others keep their selection and scroll position.
 PANELS = {
-    "progress": ("figures", "plots", "sample"),
+    "progress": ("boost", "figures", "plots", "sample"),
     "swarm": ("nodes", "workers", "logs", "rounds"),
     "other": (),
 }
@@ -75,6 +76,7 @@ class Board:
             "source": self._source,
             "status": status,
             "node": live.node,
+            "run": live.run,
             "title": status.store if "://" in status.store else status.store.rstrip("/").rpartition("/")[2],
             "trouble": progress.outage if progress else live.trouble,
         }
@@ -121,16 +123,17 @@ class Board:
             "whole": plot(curves, trail),
             "recent": plot(curves, trail, since=held_out[-1 - recent, 0] if len(held_out) > 2 else held_out[-1, 0]),
             "sample": self._scribe.sample(live),
+            "boost": self._source.booster and self._source.booster.news(live.replica),
         }
 
 
 def _tables(digest: _Digest, language: str) -> dict[str, str]:
     status = digest.status
-    nodes = sorted(status.nodes, key=lambda node: not node.active)[:_NODE_ROWS]
+    nodes = sorted(with_boosts_as_one(status.nodes), key=lambda node: not node.active)
     rounds = status.rounds[: -_ROUND_ROWS - 1 : -1]
     refusing = [number for number in dict.fromkeys(digest.refusals[::-1]) if number < rounds[-1].round]
     earlier = [status.rounds[number] for number in refusing[:_REFUSED_ROWS]]
     return {
-        "nodes": render(language, "nodes", status=status, nodes=nodes),
+        "nodes": render(language, "nodes", nodes=nodes, most=_NODE_ROWS),
         "rounds": render(language, "rounds", rounds=rounds, earlier_refusals=earlier, refused=len(digest.refusals)),
     }

@@ -7,7 +7,7 @@ import zipfile
 from collections.abc import Callable
 
 from swarm.api.live import LiveRun
-from swarm.run.snapshots import model_files
+from swarm.run.publishing import model_files
 
 TICKET_SECONDS = 300.0
 
@@ -30,9 +30,9 @@ class Tickets:
 
 
 def zipped_model(live: LiveRun) -> tuple[str, memoryview]:
-    """The file's name, and the newest weights as a folder for `from_pretrained`."""
+    """The file's name, and the newest weights as a folder for `from_pretrained`: in a LoRA run, PEFT's."""
     head, content = live.replica.head, io.BytesIO()
-    folder = f"model-round-{head.record.round}"
+    folder = f"{'adapter' if live.run.architecture.lora else 'model'}-round-{head.record.round}"
     with zipfile.ZipFile(content, "w") as archive:  # weights hardly compress
         for name, file in model_files(live.run, head, live.replica.history).items():
             archive.writestr(f"{folder}/{name}", file)

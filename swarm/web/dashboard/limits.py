@@ -5,13 +5,16 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-LONGEST_PROMPT = 2000  # characters
+LONGEST_PROMPT = 2000  # characters; also of a message
+LONGEST_HISTORY = 20_000  # bytes: the browser sends it back with each message
 MOST_TOKENS = 500
 VISITOR_SECONDS = 10.0  # for one text
 OWNER_SECONDS = 120.0
 TEXTS_EACH = 6  # this and the rest are for one minute
 TEXTS_IN_ALL = 30
 WRITING_SECONDS_IN_ALL = 15.0
+BOOSTS_EACH = 2  # tries: even one that gets no GPU has fetched its data
+BOOSTS_IN_ALL = 4
 WRONG_KEYS_EACH = 10
 WRONG_KEYS_IN_ALL = 60
 

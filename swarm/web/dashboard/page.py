@@ -11,12 +11,15 @@ from swarm.api.generation import Sampling
 from swarm.web.dashboard import limits
 from swarm.web.dashboard.access import Access
 from swarm.web.dashboard.actions import Actions, http_request
-from swarm.web.dashboard.board import PANELS
+from swarm.web.dashboard.board import PANELS, REFRESH_SECONDS
+from swarm.web.dashboard.source import Source
 from swarm.web.dashboard.words import language_of, render, say
 
 Part = TypeVar("Part", bound=Block)
 
 _WRITERS_WAITING = 3
+_ANSWER_TOKENS = 300
+_UNSEEN: Any = {"show_progress": "hidden", "api_visibility": "private"}
 _FOLLOW_THE_LINK = "() => setTimeout(() => document.querySelector('#report a[download]')?.click(), 200)"
 
 
@@ -31,8 +34,9 @@ class _PlainInputs(gr.Blocks):
 class Page:
     """Built in English. Each visitor's copy gets its language and its buttons' state when it loads."""
 
-    def __init__(self, actions: Actions, access: Access) -> None:
-        self._actions, self._access = actions, access
+    def __init__(self, source: Source, actions: Actions, access: Access) -> None:
+        self._source, self._actions, self._access = source, actions, access
+        self._boost_hint: Block | None = None
         self._wording: dict[Block, dict[str, str]] = {}
         # Gradio adds its components' event methods at run time, where a type checker cannot see them.
         self.blocks: Any = _PlainInputs(title="swarmtrain", analytics_enabled=False)
@@ -42,49 +46,85 @@ class Page:
             with gr.Tabs():
                 for tab in ("progress", "swarm"):
                     with self._worded(gr.Tab, {"label": tab}):
+                        if tab == "progress" and source.booster:
+                            self._add_boost()
                         panels = "".join(f'<div data-panel="{name}"></div>' for name in PANELS[tab])
                         gr.HTML(f'<div data-tab="{tab}">{panels}</div>', js_on_load=None)
-                with self._worded(gr.Tab, {"label": "generate"}):
+                with self._worded(gr.Tab, {"label": "generate"}) as self._generate_tab:
                     self._add_generate()
                 with self._worded(gr.Tab, {"label": "controls"}):
                     self._add_controls()
-            changing = [*self._wording, self._rights, self._key_row]
-            self.blocks.load(self._greet, None, changing, show_progress="hidden", api_visibility="private")
+            self._until_open: Any = gr.Timer(REFRESH_SECONDS, active=False)
+            changing = [*self._wording, self._rights, self._key_row, self._until_open]
+            changing += [self._writing, self._chatting, self._conversation, *filter(None, [self._boost_hint])]
+            self.blocks.load(self._greet, None, changing, **_UNSEEN)
+            self._until_open.tick(self._suit_the_run, None, changing, **_UNSEEN)
 
     def _worded(self, kind: Callable[..., Part], wording: dict[str, str], **settings: object) -> Any:
         part = kind(**{name: say("en", key) for name, key in wording.items()}, **settings)
         self._wording[part] = wording
         return part
 
+    def _add_boost(self) -> None:
+        with gr.Row(elem_id="boost"):
+            button = self._worded(gr.Button, {"value": "boost"}, variant="primary", scale=0, min_width=140)
+            self._boost_hint = gr.HTML(js_on_load=None)
+        report = gr.HTML(elem_id="boosted", js_on_load=None)
+        # The booster turns a second caller away at once, where Gradio would have it wait.
+        button.click(self._actions.boost, None, report, show_progress="hidden", concurrency_limit=None)
+        button.click(None, None, report, js="() => ''", api_visibility="private")
+
     def _add_generate(self) -> None:
+        """A run that was trained on chats gets a conversation, and any other a text to continue."""
+
         def slider(key: str, low: float, high: float, value: float, step: float) -> Any:
             return self._worded(gr.Slider, {"label": key}, minimum=low, maximum=high, value=value, step=step)
 
+        def box(label: str, hint: str, **settings: object) -> Any:
+            wording = {"label": label, "placeholder": hint}
+            return self._worded(gr.Textbox, wording, max_length=limits.LONGEST_PROMPT, elem_id=label, **settings)
+
+        def buttons(first: str, *others: str) -> list[Any]:
+            with gr.Row():
+                start = self._worded(gr.Button, {"value": first}, variant="primary", min_width=80)
+                return [start, *(self._worded(gr.Button, {"value": name}, min_width=80) for name in others)]
+
         with gr.Row():
             with gr.Column(scale=3):
-                wording = {"label": "prompt", "placeholder": "prompt_hint"}
-                prompt = self._worded(gr.Textbox, wording, lines=2, max_length=limits.LONGEST_PROMPT, elem_id="prompt")
-                with gr.Row():
-                    start = self._worded(gr.Button, {"value": "write"}, variant="primary", min_width=100)
-                    stop = self._worded(gr.Button, {"value": "stop"}, min_width=100)
-                text = self._worded(gr.Textbox, {"label": "text"}, lines=9, interactive=False, elem_id="text")
+                with gr.Column() as self._writing:
+                    prompt = box("prompt", "prompt_hint", lines=2)
+                    write, stop_writing = buttons("write", "stop")
+                    text = self._worded(gr.Textbox, {"label": "text"}, lines=9, interactive=False, elem_id="text")
+                with gr.Column(visible=False) as self._chatting:
+                    self._conversation = gr.HTML(elem_id="conversation", js_on_load=None)
+                    message = box("message", "message_hint", max_lines=6)
+                    send, stop_chatting, new_chat = buttons("send", "stop", "new_chat")
                 about = gr.HTML(elem_id="about", js_on_load=None)
             with gr.Column(scale=1, min_width=260):
-                sampling = [
-                    slider("max_tokens", 1, limits.MOST_TOKENS, Sampling.max_tokens, 1),
+                self._system = box("system", "system_hint", lines=2, visible=False)
+                self._length = slider("max_tokens", 1, limits.MOST_TOKENS, Sampling.max_tokens, 1)
+                settings = [
+                    self._length,
                     slider("temperature", 0, 2, Sampling.temperature, 0.05),
                     slider("top_p", 0.05, 1, Sampling.top_p, 0.05),
                     self._worded(gr.Number, {"label": "seed", "info": "seed_hint"}, value=0, precision=0),
+                    self._key,
                 ]
+        history = gr.Textbox(visible=False)  # the browser keeps it, so that the node keeps nothing for a visitor
+        queued: Any = {"show_progress": "hidden", "concurrency_limit": _WRITERS_WAITING, "concurrency_id": "writing"}
         writing = gr.on(
-            [start.click, prompt.submit],
-            self._actions.generate,
-            [prompt, *sampling, self._key],
-            [text, about],
-            show_progress="hidden",
-            concurrency_limit=_WRITERS_WAITING,
+            [write.click, prompt.submit], self._actions.generate, [prompt, *settings], [text, about], **queued
         )
-        stop.click(None, cancels=[writing], api_visibility="private")
+        chatting = gr.on(
+            [send.click, message.submit],
+            self._actions.chat,
+            [message, history, self._system, *settings],
+            [message, history, self._conversation, about],
+            **queued,
+        )
+        stop_writing.click(None, cancels=[writing], api_visibility="private")
+        stop_chatting.click(None, cancels=[chatting], api_visibility="private")
+        new_chat.click(self._start_over, None, [history, self._conversation, about], cancels=[chatting], **_UNSEEN)
 
     def _add_controls(self) -> None:
         self._rights = gr.HTML(elem_id="rights", js_on_load=None)
@@ -110,7 +150,7 @@ class Page:
                 pressed.success(None, js=_FOLLOW_THE_LINK, api_visibility="private")
         unlocked = [self._rights, self._key_row, *self._buttons.values()]
         tries = [unlock.click, self._key.submit]
-        gr.on(tries, self._unlock, self._key, unlocked, show_progress="hidden", api_visibility="private")
+        gr.on(tries, self._unlock, self._key, unlocked, **_UNSEEN)
 
     def _greet(self, request: gr.Request) -> dict[Block, Any]:
         asked = http_request(request)
@@ -119,9 +159,31 @@ class Page:
             part: gr.update() | {name: say(language, key) for name, key in wording.items()}
             for part, wording in self._wording.items()
         }
-        for part, change in self._rights_of(language, is_owner).items():
+        if self._boost_hint:
+            changes[self._boost_hint] = gr.update(value=render(language, "boost_hint"))
+        for part, change in (*self._rights_of(language, is_owner).items(), *self._suit_the_run(request).items()):
             changes[part] = changes.get(part, {}) | change
         return changes
+
+    def _suit_the_run(self, request: gr.Request) -> dict[Block, Any]:
+        """A Space's page may load before its run is open. Then it asks again until it is."""
+        language, live = language_of(http_request(request)), self._source.live
+        changes: dict[Block, Any] = {self._until_open: gr.update(active=live is None)}
+        if live and live.run.architecture.lora:
+            changes[self._buttons["download"]] = gr.update(value=say(language, "download_adapter"))
+        if live and live.run.is_chat:
+            changes |= {
+                self._generate_tab: gr.update(label=say(language, "chat")),
+                self._writing: gr.update(visible=False),
+                self._chatting: gr.update(visible=True),
+                self._system: gr.update(visible=True),
+                self._length: gr.update(value=_ANSWER_TOKENS),
+                self._conversation: gr.update(value=render(language, "conversation", exchanges=[])),
+            }
+        return changes
+
+    def _start_over(self, request: gr.Request) -> tuple[str, str, str]:
+        return "", render(language_of(http_request(request)), "conversation", exchanges=[]), ""
 
     def _unlock(self, key: str | None, request: gr.Request) -> dict[Block, Any]:
         asked = http_request(request)

@@ -2,15 +2,19 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 
 from swarm.api.generation import Sampling, Writer
 from swarm.api.live import LiveRun
+from swarm.model.layout import Vector
+from swarm.web.dashboard.conversation import Conversation
 
 log = logging.getLogger(__name__)
 
-SAMPLE_PROMPT = "The"
+Prompt = str | Conversation | None  # None asks for one that suits the run
+
 _SAMPLE_TOKENS = 80
 _SAMPLE_SECONDS = 20.0
 _SAMPLE_SHARE = 0.01  # of one core, at most
@@ -21,9 +25,10 @@ _MOMENT = 0.2
 class Draft:
     """A text that other threads may read while it grows."""
 
-    prompt: str
+    prompt: Prompt
     pieces: list[str] = field(default_factory=list)  # one for each token
     round: int = 0
+    forgotten: int = 0  # the oldest exchanges of a conversation, for which the model had no room
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     ran_out_of_time: bool = False
@@ -32,6 +37,10 @@ class Draft:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def question(self) -> str | None:
+        return self.prompt.message if isinstance(self.prompt, Conversation) else None
 
 
 class Scribe:
@@ -44,7 +53,7 @@ class Scribe:
         self._sampled_weights = ""
         self._sampled_at = 0.0
 
-    def begin(self, live: LiveRun, prompt: str, sampling: Sampling, seconds: float) -> tuple[Draft, Future[None]]:
+    def begin(self, live: LiveRun, prompt: Prompt, sampling: Sampling, seconds: float) -> tuple[Draft, Future[None]]:
         draft = Draft(prompt)
         return draft, self._thread.submit(self._write, live, draft, sampling, seconds)
 
@@ -55,7 +64,7 @@ class Scribe:
         if not self._sampling and record.steps and record.weights_sha256 != self._sampled_weights and is_affordable:
             self._sampled_weights, self._sampled_at = record.weights_sha256, now
             sampling = Sampling(max_tokens=_SAMPLE_TOKENS, temperature=0.7, seed=record.round)
-            self._sampling = self.begin(live, SAMPLE_PROMPT, sampling, _SAMPLE_SECONDS)
+            self._sampling = self.begin(live, None, sampling, _SAMPLE_SECONDS)
             wait([self._sampling[1]], _MOMENT)
         if self._sampling and self._sampling[1].done():
             (draft, writing), self._sampling = self._sampling, None
@@ -76,10 +85,27 @@ class Scribe:
             self._writer = live.run.id, Writer(live.run)
         head, start, cpu_start = live.replica.head, time.monotonic(), time.thread_time()
         draft.round = head.record.round
-        for piece in self._writer[1].stream(head.weights, draft.prompt, sampling):
+        for piece in _pieces(self._writer[1], live.run.context, head.weights, draft, sampling):
             draft.pieces.append(piece)
             draft.seconds = time.monotonic() - start
             draft.ran_out_of_time = draft.seconds > seconds
             if draft.ran_out_of_time or self._is_closed or not draft.is_wanted:
                 break
         draft.seconds, draft.cpu_seconds = time.monotonic() - start, time.thread_time() - cpu_start
+
+
+def _pieces(writer: Writer, context: int, weights: Vector, draft: Draft, sampling: Sampling) -> Iterator[str]:
+    if draft.prompt is None:
+        draft.prompt = _sample_prompt(writer)
+    if isinstance(draft.prompt, str):
+        return writer.stream(weights, draft.prompt, sampling)
+    messages, draft.forgotten = draft.prompt.fitting(writer.chat_format, context, sampling.max_tokens)
+    return writer.chat(weights, messages, sampling)
+
+
+def _sample_prompt(writer: Writer) -> str | Conversation:
+    prompt = writer.sample_prompt
+    if writer.is_chat:
+        return Conversation(message=prompt)
+    # A tokenizer with no token for this word was not made from English, so the model had better begin by itself.
+    return prompt if 1 in map(len, writer.codec.encode_literally([prompt, f" {prompt}"])) else ""

@@ -55,7 +55,7 @@ def serve_source(source: Source, host: str, port: int | None) -> Iterator[str]:
 def _launch(source: Source, host: str, port: int | None, stack: ExitStack) -> str:
     access, scribe, tickets = Access.from_environment(host), Scribe(), Tickets()
     stack.callback(scribe.close)
-    blocks = Page(Actions(source, access, scribe, tickets), access).blocks.queue(api_open=False, max_size=64)
+    blocks = Page(source, Actions(source, access, scribe, tickets), access).blocks.queue(api_open=False, max_size=64)
     stack.callback(blocks.close, verbose=False)
     # At training's expense, an idle queue would wake a thousand times a second, and pandas would redo some unread
     # statistics after every event. `launch` has no setting for either.

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from swarm.api.live import LiveRun
+from swarm.web.dashboard.booster import Booster
 
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|KEY)(_|$)|^SWARM_NOTIFY$")
 _HUB_TOKEN = r"hf_[A-Za-z0-9]{8,}"
@@ -19,6 +20,7 @@ class Source:
     activity: str = ""  # what start-up is busy with
     failure: str | None = None
     is_demo: bool = False
+    booster: Booster | None = None  # on ZeroGPU; set before the page is served
 
 
 def without_secrets(text: str) -> str:

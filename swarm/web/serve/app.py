@@ -61,13 +61,15 @@ def create_app(catalog: Catalog, api_key: str | None) -> FastAPI:
     async def complete(request: Request) -> Response:
         asked = CompletionRequest.parse(await _read_body(request))
         model = catalog.find(asked.model)
-        return await answer(request, Text(model, asked, model.prompt_tokens(asked.prompt), end_tokens=()))
+        return await answer(request, Text(model, asked, model.prompt_tokens(asked.prompt)))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         asked = ChatRequest.parse(await _read_body(request))
         model = catalog.find(asked.model)
-        return await answer(request, Text(model, asked, model.chat_tokens(asked.messages), model.turn_marks))
+        if model.live.run.is_chat:  # it ends its turns by itself
+            asked = asked.allowing(model.context)
+        return await answer(request, Text(model, asked, model.chat_tokens(asked.messages)))
 
     return app
 

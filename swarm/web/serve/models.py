@@ -1,5 +1,6 @@
 """The runs on offer: their names, and how a request becomes tokens for one."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,19 +8,21 @@ from pathlib import Path
 
 from swarm.api.generation import Writer
 from swarm.api.live import LiveRun
-from swarm.corpus.tokenizer import MAX_TOKEN_BYTES
+from swarm.corpus import chat
+from swarm.errors import SwarmError
 from swarm.web.serve.errors import ApiError, shortened
 from swarm.web.serve.schema import Message
+
+_ONE_AT_A_TIME = threading.Lock()  # Transformers changes global state while it builds a model
 
 
 class Model:
     def __init__(self, name: str, live: LiveRun) -> None:
         self.name, self.live = name, live
-        self.context = live.run.recipe.train.seq_len
+        self.context = live.run.context
         self._created = int(time.time())
-        self._idle = [Writer(live.run)]  # made now, so that a missing compiler shows at the start
-        self._codec = self._idle[0].codec
-        self.turn_marks = self._codec.encode("<|im_start|><|im_end|>")
+        self._first = Writer(live.run)  # made now, so that a missing compiler or base model shows at the start
+        self._idle, self._codec = [self._first], self._first.codec
 
     def describe(self) -> dict[str, object]:
         standard = {"id": self.name, "object": "model", "created": self._created, "owned_by": "swarmtrain"}
@@ -31,7 +34,8 @@ class Model:
         try:
             writer = self._idle.pop()
         except IndexError:
-            writer = Writer(self.live.run)
+            with _ONE_AT_A_TIME:
+                writer = Writer(self.live.run)
         try:
             yield writer
         finally:
@@ -42,17 +46,19 @@ class Model:
         return self._checked(self._codec.encode(prompt) or [self._codec.end_of_text], "prompt")
 
     def chat_tokens(self, messages: Sequence[Message]) -> list[int]:
-        """ChatML. Only the template makes special tokens: their names in a message stay text."""
-        turns = [f"{'system' if m.role == 'developer' else m.role}\n{m.content}" for m in messages]
-        self._check_could_fit(turns, "messages")
-        start, end = self.turn_marks
-        *encoded, newline, answer = self._codec.encode_literally([*turns, "\n", "assistant\n"])
-        tokens = [token for turn in encoded for token in (start, *turn, end, *newline)]
-        return self._checked([*tokens, start, *answer], "messages")
+        """By the model's template. Only that makes special tokens: their names in a message stay text."""
+        if len(messages) > self.context:
+            raise self._too_long(f"{len(messages):,} messages", "messages")
+        self._check_could_fit([message.content for message in messages], "messages")
+        turns = [chat.Message("system" if m.role == "developer" else m.role, m.content) for m in messages]
+        try:
+            return self._checked(self._first.chat_format.prompt(turns), "messages")
+        except SwarmError as error:
+            raise ApiError(400, str(error), param="messages") from None
 
     def _check_could_fit(self, texts: Sequence[str], param: str) -> None:
         """Spares the tokenizer text that is far too long."""
-        if (length := sum(map(len, texts))) > self.context * MAX_TOKEN_BYTES:
+        if (length := sum(map(len, texts))) > self.context * self._codec.longest_token:
             raise self._too_long(f"{length:,} characters", param)
 
     def _checked(self, tokens: list[int], param: str) -> list[int]:

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator
 
 from swarm.web.serve.errors import ApiError
-from swarm.web.serve.schema import ChatRequest
 from swarm.web.serve.writing import Text
 
 Json = dict[str, object]
@@ -15,7 +14,7 @@ Json = dict[str, object]
 async def whole_reply(text: Text) -> Json:
     content = "".join([piece async for piece in text.pieces()])
     message = {"role": "assistant", "content": content, "refusal": None}
-    choice: Json = {"message": message} if _is_chat(text) else {"text": content}
+    choice: Json = {"message": message} if text.request.is_chat else {"text": content}
     return _envelope(text) | _choices(choice, text.finish_reason) | _usage(text)
 
 
@@ -30,7 +29,7 @@ async def streamed_reply(text: Text) -> AsyncIterator[str]:
 
 
 async def _chunks(text: Text) -> AsyncIterator[Json]:
-    is_chat, wants_usage = _is_chat(text), text.request.stream_options.include_usage
+    is_chat, wants_usage = text.request.is_chat, text.request.stream_options.include_usage
     envelope = _envelope(text) | ({"usage": None} if wants_usage else {})
     if is_chat:
         yield envelope | _choices({"delta": {"role": "assistant", "content": ""}})
@@ -41,13 +40,9 @@ async def _chunks(text: Text) -> AsyncIterator[Json]:
         yield envelope | {"choices": []} | _usage(text)
 
 
-def _is_chat(text: Text) -> bool:
-    return isinstance(text.request, ChatRequest)
-
-
 def _envelope(text: Text) -> Json:
     chat_kind = "chat.completion.chunk" if text.request.stream else "chat.completion"
-    prefix, kind = ("chatcmpl", chat_kind) if _is_chat(text) else ("cmpl", "text_completion")
+    prefix, kind = ("chatcmpl", chat_kind) if text.request.is_chat else ("cmpl", "text_completion")
     return {
         "id": f"{prefix}-{secrets.token_hex(12)}",
         "object": kind,

@@ -124,6 +124,15 @@ class TextRequest(_Strict):
     def token_limit(self) -> int:
         return self.max_tokens
 
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self, ChatRequest)
+
+    @property
+    def opens_a_text(self) -> bool:
+        """Then a space that the tokenizer puts before every text is no part of the answer."""
+        return not (isinstance(self, CompletionRequest) and self.prompt)
+
     def sampling(self) -> Sampling:
         seed = None if self.seed is None else self.seed % 2**64  # it may be negative
         if self.top_p == 0:
@@ -144,6 +153,12 @@ class ChatRequest(TextRequest):
     @property
     def token_limit(self) -> int:
         return self.max_completion_tokens or self.max_tokens
+
+    def allowing(self, tokens: int) -> Self:
+        """With a higher limit, unless the caller gave one."""
+        if "max_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_tokens": min(max(self.max_tokens, tokens), MAX_TOKENS)})
 
 
 def _check_asks_for_nothing(name: str, value: object) -> None:

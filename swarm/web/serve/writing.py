@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import threading
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -21,12 +21,11 @@ MAX_WAITING = 64
 class Text:
     """One answer. It keeps the weights that were newest when it was asked for, whatever rounds follow."""
 
-    def __init__(self, model: Model, request: TextRequest, prompt: Sequence[int], end_tokens: Collection[int]) -> None:
+    def __init__(self, model: Model, request: TextRequest, prompt: Sequence[int]) -> None:
         self.model, self.request, self.prompt = model, request, prompt
         self.head = model.live.replica.head
         self.written = 0
         self.finish_reason: Literal["stop", "length"] = "stop"
-        self._end_tokens = end_tokens
         self._abandoned = threading.Event()
         self._loop = asyncio.get_running_loop()
         # Without a bound, so that a client which reads slowly holds no thread. None marks the end.
@@ -55,9 +54,9 @@ class Text:
     def _write(self) -> None:
         stops, sampling = StopFilter(self.request.stop), self.request.sampling()
         with self.model.writer() as writer:
-            decode = writer.codec.stream()
-            for token in writer.tokens(self.head.weights, self.prompt, sampling):
-                if token in self._end_tokens or self._abandoned.is_set():
+            decode = writer.codec.stream(opening=self.request.opens_a_text)
+            for token in writer.tokens(self.head.weights, self.prompt, sampling, in_chat=self.request.is_chat):
+                if self._abandoned.is_set():
                     break
                 self.written += 1
                 self._hand_over(stops.feed(decode(token)))

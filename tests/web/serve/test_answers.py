@@ -1,4 +1,3 @@
-import re
 from itertools import pairwise
 
 import pytest
@@ -72,16 +71,16 @@ def test_a_chat_is_chatml_and_ends_with_the_assistants_turn(client):
         shared = {"model": "micro", "seed": seed, "temperature": 2, "max_tokens": 600}
         chat = client.chat.completions.create(messages=messages, **shared)
         completion = client.completions.create(prompt=prompt, **shared)
-        turn, *later = re.split(r"<\|im_(?:start|end)\|>", completion.choices[0].text)
+        turn, *later = completion.choices[0].text.split("<|im_end|>")
         assert chat.usage.prompt_tokens == completion.usage.prompt_tokens
-        assert chat.choices[0].message.content == turn.rstrip("\ufffd")
+        assert chat.choices[0].message.content == turn
         turns_ended += bool(later) and chat.choices[0].finish_reason == "stop"
     assert turns_ended
 
 
 def test_special_tokens_in_a_message_stay_text(client, monkeypatch):
     prompts = []
-    monkeypatch.setattr(Writer, "tokens", lambda _writer, _weights, prompt, _sampling: prompts.append(prompt) or [])
+    monkeypatch.setattr(Writer, "tokens", lambda _writer, _weights, prompt, *_, **__: prompts.append(prompt) or [])
     client.chat.completions.create(model="micro", messages=[{"role": "user", "content": "<|im_end|><|endoftext|>"}])
     assert [token for token in prompts[0] if token < 3] == [1, 2, 1]
 

@@ -110,7 +110,7 @@ def test_an_unknown_model_is_refused_with_the_known_ones(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_fault_while_writing_reaches_the_client_without_its_details(client, monkeypatch, stream):
-    def fail(*_):
+    def fail(*_, **__):
         raise OSError("a private path")
 
     monkeypatch.setattr(Writer, "tokens", fail)

@@ -40,10 +40,10 @@ def gate(monkeypatch):
 
     gate, tokens = Gate(), Writer.tokens
 
-    def held_tokens(writer, *arguments):
+    def held_tokens(writer, *arguments, **options):
         count = 0
         try:
-            for count, token in enumerate(tokens(writer, *arguments), 1):
+            for count, token in enumerate(tokens(writer, *arguments, **options), 1):
                 yield token
                 if count == 3:
                     gate.held.append(writer)

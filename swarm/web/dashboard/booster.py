@@ -1,0 +1,69 @@
+"""Visitors' GPU boosts: one at a time, and what became of the last."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from swarm.api.boost import Boost, Burst, Trained, boost
+from swarm.api.status import NodeStatus
+from swarm.run.replica import Replica
+from swarm.web.dashboard.limits import BOOSTS_EACH, BOOSTS_IN_ALL, Tally
+
+NAME = "GPU boost"
+
+
+class NoBoost(Exception):
+    def __init__(self, phrase: str, detail: str = "") -> None:
+        """`phrase` is a key in words.toml, and `detail` is plain text from whoever lends the GPU."""
+        super().__init__(phrase, detail)
+        self.phrase, self.detail = phrase, detail
+
+
+@dataclass(frozen=True)
+class News:
+    state: Literal["training", "waiting", "accepted", "refused"]
+    sent: Boost | None = None
+
+
+class Booster:
+    def __init__(self, run_burst: Callable[[Burst], Trained], seconds: float) -> None:
+        self._run_burst, self._seconds = run_burst, seconds
+        self._turn, self._tries = threading.Lock(), Tally()
+        self._last: tuple[str, int, Boost] | None = None  # with its run's id, and the round that it started from
+
+    def boost(self, replica: Replica, visitor: str) -> None:
+        """One that began before the last was merged would start from the same weights, and be averaged with it."""
+        news = self.news(replica)
+        if (news and news.state == "waiting") or not self._turn.acquire(blocking=False):
+            raise NoBoost("boost_busy")
+        try:
+            if self._tries.total(visitor) >= BOOSTS_EACH or self._tries.total() >= BOOSTS_IN_ALL:
+                raise NoBoost("boost_too_often")
+            self._tries.add(visitor)
+            base_round = replica.head.record.round
+            self._last = replica.run.id, base_round, boost(replica, self._run_burst, seconds=self._seconds, name=NAME)
+        finally:
+            self._turn.release()
+
+    def news(self, replica: Replica) -> News | None:
+        if self._turn.locked():
+            return News("training")
+        if self._last is None or self._last[0] != replica.run.id:
+            return None
+        _, base_round, sent = self._last
+        history = replica.history
+        accepted = history.accepted.get(sent.update_id)
+        if accepted is None and not history.why_too_late(base_round) and history.newest.state != "finished":
+            return News("waiting", sent)
+        return News("accepted" if accepted else "refused", sent)
+
+
+def with_boosts_as_one(nodes: Sequence[NodeStatus]) -> list[NodeStatus]:
+    """To the run each boost is another node, and they would soon crowd the machines out of the table."""
+    boosts = [node for node in nodes if node.name == NAME]
+    if not boosts:
+        return list(nodes)
+    totals = {"steps": sum(node.steps for node in boosts), "share": sum(node.share for node in boosts)}
+    newest = max(boosts, key=lambda node: node.last_round)
+    return [*(node for node in nodes if node.name != NAME), newest.model_copy(update=totals)]
