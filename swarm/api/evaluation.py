@@ -1,5 +1,6 @@
-"""Scoring a run's model on its whole held-out shard, or on other text."""
+"""Scoring a run's model on its whole held-out shard, or on other text or chats."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,11 @@ from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
 from swarm.model.layout import Tokens
 from swarm.recipe import gather_keys, recipe_from_keys
+from swarm.recipe.data import DataSettings
 from swarm.run.replica import Replica
 from swarm.run.scoring import predictor_for
+
+log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 8  # short calls, so that Ctrl-C is heard
 
@@ -41,6 +45,9 @@ def evaluate(
     pieces: Iterable[Tokens]
     if "data.sources" in keys:
         wanted = recipe_from_keys(keys, base=run.recipe).data
+        for key in ("encoding", "text_column"):
+            if f"data.{key}" not in keys and (value := getattr(wanted, key)) != getattr(DataSettings(), key):
+                log.info("Reading with the run's own data.%s, %r. --set gives another.", key, value)
         pieces = stream_tokens(wanted, codec=codec, seq_len=seq_len)
     else:
         pieces = [decode_shard(run.info.held_out, run.read_shard(run.info.held_out))]

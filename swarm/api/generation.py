@@ -41,10 +41,16 @@ class Writer:
     def __init__(self, run: Run, device: str = "cpu") -> None:
         self.codec = TextCodec(run.tokenizer)
         self.is_chat = run.is_chat
-        self.sample_prompt = "What can you help me with?" if run.is_chat else "The"
         self._context, self._stop_tokens = run.context, run.stop_tokens
         self._predictor = predictor_for(run, run.context, device=device)
         self._weights: Vector | None = None
+
+    @cached_property
+    def sample_prompt(self) -> str:
+        """One that suits the run. A tokenizer with no token for "The" was not trained on English."""
+        if self.is_chat:
+            return "What can you help me with?"
+        return "The" if 1 in map(len, self.codec.encode_literally(["The", " The"])) else ""
 
     @cached_property
     def chat_format(self) -> ChatFormat:

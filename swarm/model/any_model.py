@@ -77,6 +77,9 @@ def _linears(model: Any) -> Iterator[Linear]:
     for name, module in model.named_modules():
         if module is head or f"{name}.weight" not in parameters:
             continue
+        # Mamba's fused kernels read this one's weight and never call it, so PEFT refuses to adapt it.
+        if name.endswith(".out_proj") and f"{name.removesuffix('out_proj')}conv1d.weight" in parameters:
+            continue
         if isinstance(module, torch.nn.Linear):
             yield Linear(name, module.in_features, module.out_features)
         elif isinstance(module, Conv1D):

@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import swarm
+from swarm.api import creation
+from swarm.api.generation import Sampling, Writer
 from swarm.api.opening import run_at
 from swarm.run import base
 from swarm.run.replica import Replica
@@ -107,6 +109,13 @@ def test_eval_scores_the_answers_alone(tuned, tmp_path):
     assert (result.tokens, result.loss) == (len(reply), pytest.approx(theirs.item(), rel=1e-3))
 
 
+def test_eval_reads_a_table_as_it_reads_the_same_texts(tuned, tmp_path):
+    (tmp_path / "a.csv").write_text("id;left;right\n1;The cat sees.;x\n2;A dog paints.;y\n")
+    (tmp_path / "a.jsonl").write_text('{"text": "The cat sees."}\n{"text": "A dog paints."}\n')
+    from_table = swarm.evaluate(tuned, tmp_path / "a.csv", settings={"data.text_column": "left"})
+    assert from_table == swarm.evaluate(tuned, tmp_path / "a.jsonl") != swarm.evaluate(tuned)
+
+
 def test_an_export_is_merged_weights_or_an_adapter_and_each_replaces_the_other(tuned, tmp_path):
     out = tmp_path / "out"
     for form in ("hf", "peft", "hf"):
@@ -192,6 +201,34 @@ def test_chats_that_are_too_long_are_counted_and_told(llama, chats, tmp_path, ca
     assert (status.chats, status.truncated_chats) == (307, 7)
     assert any("7" in record.message and "seq_len" in record.message for record in caplog.records)
     assert status.budget == 3 * sum(shard.tokens for shard in run_at(tmp_path / "run").info.shards)
+
+
+def test_a_whole_fine_tune_starts_texts_as_its_tokenizer_does(text_file, tmp_path):
+    store = tmp_path / "run"
+    swarm.init(store, model=save_llama(tmp_path / "llama", starts_texts=True), data=text_file)
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(disturb(store)), AutoTokenizer.from_pretrained(store)
+    prompt, replica = tokenizer("The cat", return_tensors="pt"), Replica(run_at(store))
+    writer, theirs = Writer(replica.run), model.generate(**prompt, max_new_tokens=9, do_sample=False)[0].tolist()
+    ours = writer.codec.encode("The cat")
+    assert [*ours, *writer.tokens(replica.head.weights, ours, Sampling(9, temperature=0))] == theirs
+    assert theirs[0] == tokenizer.bos_token_id
+    fields = GGUFReader(swarm.export(store, tmp_path, format="gguf")).fields
+    assert [fields[f"tokenizer.ggml.{key}"].contents() for key in ("add_bos_token", "bos_token_id")] == [True, 0]
+
+
+def test_the_loser_of_two_creators_takes_its_base_away(llama, chats, tmp_path, monkeypatch):
+    store, other = tmp_path / "run", save_llama(tmp_path / "other", hidden_size=16)
+
+    def create_after_a_rival(*arguments):
+        monkeypatch.undo()
+        swarm.init(store, model=llama, data=chats, settings=LORA)
+        return creation.create_run(*arguments)
+
+    monkeypatch.setattr(creation, "create_run", create_after_a_rival)
+    with pytest.raises(swarm.SwarmError, match="has another recipe"):
+        swarm.init(store, model=other, data=chats, settings=LORA)
+    assert len(list(store.glob("base/*.safetensors"))) == 1
+    assert_agrees(AutoModelForCausalLM.from_pretrained(store / "base"), store)
 
 
 def test_a_given_tokenizer_sets_the_vocabulary_of_a_preset(llama, text_file, tmp_path):

@@ -124,6 +124,27 @@ def test_a_vocabulary_of_bare_bytes_still_lists_a_merge(tmp_path):
     assert read(swarm.export(store, tmp_path, format="gguf"))[0]["tokenizer.ggml.merges"]
 
 
+@pytest.mark.parametrize(
+    ("splitter", "is_known"),
+    [
+        (pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]), True),
+        (pre_tokenizers.Sequence([pre_tokenizers.Digits(False), pre_tokenizers.ByteLevel(False)]), False),
+        (pre_tokenizers.ByteLevel(add_prefix_space=True), False),
+        (pre_tokenizers.Metaspace(), False),
+    ],
+)
+def test_a_tokenizer_goes_in_only_if_llama_cpp_splits_text_as_it_does(store, tmp_path, splitter, is_known):
+    tokenizer = Tokenizer.from_buffer(run_at(store).tokenizer_json)
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.save(str(tmp_path / "other.json"))
+    other = create(tmp_path, **{"data.tokenizer": tmp_path / "other.json"})
+    if is_known:
+        assert read(swarm.export(other, tmp_path, format="gguf"))[0]["tokenizer.ggml.pre"] == "smollm"
+    else:
+        with pytest.raises(swarm.SwarmError, match="only tokenizers that split text"):
+            swarm.export(other, tmp_path, format="gguf")
+
+
 def test_the_command_replaces_its_own_exports_in_either_format(store, tmp_path):
     for options in (["--format", "gguf"], [], ["--format", "gguf", "--round", "0"]):
         assert CliRunner().invoke(app, ["export", str(store), str(tmp_path), *options]).exit_code == 0

@@ -15,7 +15,7 @@ from swarm.errors import SwarmError
 from swarm.model import pretrained
 from swarm.model.pretrained import read_architecture, read_tensors
 from swarm.model.sources import FolderFiles
-from tests.pretrained import save_gpt2, save_llama
+from tests.pretrained import save_gpt2, save_llama, save_model
 
 TOKENS = np.arange(5, 45, dtype=np.int32)
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -110,6 +110,13 @@ def test_gpt2_has_its_tied_weights_once_and_its_linear_layers_turned(tmp_path):
         True,
     )
     assert (len(architecture.linears), architecture.context, architecture.width) == (8, 64, 32)
+
+
+def test_mamba_keeps_its_infinite_limit_and_gets_no_adapter_that_peft_would_refuse(tmp_path):
+    save_model(tmp_path, "mamba2", hidden_size=16, num_hidden_layers=1, num_heads=4, head_dim=8, n_groups=1)
+    architecture = read_architecture(FolderFiles(tmp_path))
+    assert architecture.config["time_step_limit"][1] == float("inf")
+    assert [linear.module for linear in architecture.linears] == ["backbone.layers.0.mixer.in_proj"]
 
 
 def test_tied_weights_may_be_saved_under_either_name(llama, original):
