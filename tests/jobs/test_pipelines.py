@@ -162,8 +162,8 @@ def test_the_example_with_a_gate_that_closes_a_service_and_a_notice(queue, cli, 
     edit(file, "books/", str(text_file))
     edit(file, "ntfy://my-topic", webhook.url)
     edit(file, '{ "merge.min_rounds" = 10 }', SMALL)
-    edit(file, "600K", "1K")
-    edit(file, "max_bits_per_byte = 3.5", "max_loss = 4")
+    edit(file, "400K", "1K")
+    edit(file, "max_bits_per_byte = 2.5", "max_loss = 4")
 
     assert "The gate is closed" in cli.run("pipeline", "run", file, code=1)
     closed = swarm.Pipeline(file).status()

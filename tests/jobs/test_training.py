@@ -64,7 +64,8 @@ def test_when_idle_hands_in_its_work_and_ends_its_processes_when_others_need_the
         for turn in (1, 2):
             wait_for(lambda turn=turn: caplog.text.count("other programs are using the CPUs") == 2 * turn - 1)
             assert set(psutil.Process().children(recursive=True)) <= others
-            assert len(accepted(status := swarm.status(store))) == turn - 1
+            status = swarm.status(store)
+            assert len(accepted(status)) == turn - 1
             spare[0] = 1
             wait_for(lambda done=status.tokens: (now := node.progress()).tokens_per_second and now.tokens > done)
             spare[0] = 0 if turn == 1 else 1

@@ -1,6 +1,6 @@
 """How long the whole `swarm queue list` command takes on 10,000 jobs, and what starting a job costs.
 
-    python -m benchmarks.queue
+    python -m benchmarks.job_queue
 
 Nine in ten of the jobs have ended, each with a training job's report. The rest are queued.
 """
