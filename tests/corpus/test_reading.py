@@ -52,6 +52,13 @@ def test_utf8_read_as_utf16_and_an_unknown_encoding_lead_to_the_setting():
             preview_data(["a.txt"], settings={"data.encoding": encoding})
 
 
+def test_a_file_marked_as_utf8_is_not_garbled_by_an_encoding_meant_for_another():
+    write({"d/old.txt": b"caf\xe9", "d/new.txt": "\ufeffcafé"})
+    assert read("d/old.txt", encoding="latin-1") == ["café"]
+    with pytest.raises(SwarmError, match=r"new\.txt, line 1, .*UTF-8's byte order mark"):
+        read("d", encoding="latin-1")
+
+
 def test_a_folder_is_read_in_order_and_what_is_passed_over_is_reported():
     write({"d/z.py": "4", "d/b/notes": "2", "d/a.TXT": "1", "d/c é [1].md": "3"})
     write({"d/.env": "x", "d/.git/HEAD": "x", "d/program": b"\x7fELF\0", "d/t.XLSX": "x", "d/empty.txt": ""})

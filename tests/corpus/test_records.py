@@ -176,7 +176,7 @@ def test_what_is_malformed_or_ambiguous_is_named_by_file_and_line(name, content,
 def test_the_text_column_setting_settles_which_column_is_read():
     write({"a.csv": "Title,Story\nThe old red barn,It stood on a hill\n"})
     assert read("a.csv", text_column="title") == ["The old red barn"]
-    with pytest.raises(SwarmError, match="line 1: there is no column 'tale'.*'Title' or 'Story'"):
+    with pytest.raises(SwarmError, match=r"line 1: there is no column 'tale'.*'Title' or 'Story'"):
         read("a.csv", text_column="tale")
 
 

@@ -74,8 +74,10 @@ class RecordReader:
             if self.column not in record and find_column(self.column, record) is None:
                 raise malformed(place, f"the record has no {self.column!r}, only {listed(record, 'and')}")
             record = self._cell(record)
-        if record is None or record == {} or isinstance(record, str):
-            return record or ""
+        if isinstance(record, str):
+            return record
+        if record is None or record == {}:
+            return ""
         raise malformed(place, f"there should be text here, not {record!r:.60}")
 
     def _cell(self, record: Mapping[str, Any]) -> Any:

@@ -16,6 +16,8 @@ TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".
 def is_binary(file: DataFile) -> bool:
     """Whether the file starts with NULs in it. So does misread UTF-16, which is an error, not a file to pass over."""
     head = file.head(HEAD_BYTES)
+    if head.startswith(codecs.BOM_UTF8) and not file.encoding.startswith("utf-8"):  # latin-1 would garble it unnoticed
+        raise _not_text(file, 1, "it starts with UTF-8's byte order mark", "utf-8")
     text, nul, _ = head.decode(file.encoding, errors="replace").partition("\0")
     if nul and (head.startswith(UTF16_MARKS) or file.suffix in TEXT_SUFFIXES):
         raise _not_text(file, text.count("\n") + 1, "it holds NUL, so it is UTF-16 or damaged", "utf-16")
