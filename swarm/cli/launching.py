@@ -32,9 +32,6 @@ Engine = Annotated[
 Name = Annotated[
     str | None, typer.Option("--name", metavar="NAME", help="Labels the nodes NAME, NAME-2...", rich_help_panel="Node")
 ]
-WhenIdle = Annotated[
-    bool, typer.Option("--when-idle", help="Train only while nobody else uses the machine.", rich_help_panel="Node")
-]
 
 
 @launch.command()
@@ -56,7 +53,7 @@ def ssh(
     name: Name = None,
     duration: options.For = None,
     rounds: options.Rounds = None,
-    when_idle: WhenIdle = False,
+    when_idle: options.WhenIdle = False,
     notify: options.Notify = None,
     workdir: options.Workdir = None,
 ) -> None:
@@ -101,7 +98,7 @@ def slurm(
     name: Name = None,
     duration: options.For = None,
     rounds: options.Rounds = None,
-    when_idle: WhenIdle = False,
+    when_idle: options.WhenIdle = False,
     notify: options.Notify = None,
     workdir: options.Workdir = None,
 ) -> None:
@@ -141,7 +138,7 @@ def ray(
     name: Name = None,
     duration: options.For = None,
     rounds: options.Rounds = None,
-    when_idle: WhenIdle = False,
+    when_idle: options.WhenIdle = False,
     notify: options.Notify = None,
     workdir: options.Workdir = None,
 ) -> None:

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 # How long a launch waits for a node that stays in one state. After that the node goes on unwatched.
 PATIENCE = {"waiting": 20.0, "starting": 180.0, "installing": 1800.0}
 _PATIENCE_TO_STOP = SECONDS_TO_STOP + 10
+_NOT_STARTED = ("failed", "unknown", "stopping", "stopped")
 
 Sites = Mapping[str, Site | SwarmError]  # by place; for one that could not be opened, why
 
@@ -49,7 +50,7 @@ class Fleet:
         for seat in new:
             self._start(seat, plan, names[seat])
         self._watch_start([seat for seat in names if self._reports[seat].state in STARTING], names)
-        failed = [seat for seat in names if self._reports[seat].state in ("failed", "unknown", "stopping")]
+        failed = [seat for seat in names if self._reports[seat].state in _NOT_STARTED]
         if failed:
             nodes = [self._describe(seat, names[seat]) for seat in failed]
             rest = f"{len(names) - len(failed)} of {len(names)} did start: see `swarm launch list`."
@@ -94,8 +95,14 @@ class Fleet:
 
     def _watch_start(self, seats: list[Seat], names: Mapping[Seat, str]) -> None:
         seen: dict[Seat, tuple[Report, float]] = {}
+        warned: set[Seat] = set()
         while seats:
             self._look(seats)
+            if any(self._reports[seat].state == "installing" for seat in seats):  # too long to keep bad news back
+                failed = [seat for seat in names if self._reports[seat].state in _NOT_STARTED and seat not in warned]
+                warned.update(failed)
+                for line in _explain([self._describe(seat, names[seat]) for seat in failed]):
+                    log.warning("%s", line)
             for seat in list(seats):
                 report, (before, since) = self._reports[seat], seen.get(seat, (Report(""), 0.0))
                 if report.state != before.state:

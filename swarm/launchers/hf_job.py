@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -27,6 +26,7 @@ _SOURCE_REPO = "swarmtrain-source"
 _MOUNT = "/swarmtrain"
 _RUN_LABEL, _NODE_LABEL = "swarmtrain-run", "swarmtrain-node"
 _LINES_READ = 50
+_SECONDS_BETWEEN_LOOKS = 5.0
 _STATES = {"SCHEDULING": "waiting", "RUNNING": "running", "COMPLETED": "finished", "ERROR": "failed"}
 _BOOT = """import hashlib, pathlib, sys
 path = pathlib.Path(sys.argv[1])
@@ -41,7 +41,7 @@ sys.exit(run(archive))
 
 class JobAccount(HubAccount, Site):
     kind = KIND
-    poll_seconds = 5.0
+    poll_seconds = _SECONDS_BETWEEN_LOOKS
     manages = "Jobs"
     known_hardware = tuple(choice.value for choice in JobHardware)
 
@@ -59,6 +59,7 @@ class JobAccount(HubAccount, Site):
         ours = [job for job in jobs if (job.labels or {}).get(_RUN_LABEL) == self._run_id]
         ours.sort(key=lambda job: (_is_alive(job), job.created_at.timestamp() if job.created_at else 0))
         self._all_jobs = ours
+        self.poll_seconds = _SECONDS_BETWEEN_LOOKS * max(1, len(seats) / 5)  # each one's log is a request
         self._jobs = {(job.labels or {}).get(_NODE_LABEL, ""): job for job in ours}
         self._reports |= {seat: self._report(self._jobs.get(str(seat.number))) for seat in seats}
         return [self._reports[seat] for seat in seats]
@@ -131,9 +132,11 @@ class JobAccount(HubAccount, Site):
         state, message = _STATES.get(job.status.stage, "stopped"), job.status.message or ""
         if state in ("waiting", "stopped"):
             return Report(state, message)
-        lines: list[str] = []
-        with suppress(SwarmError), self._call(job.url):
-            lines += self._api.fetch_job_logs(job_id=job.id, namespace=self.name, tail=_LINES_READ)
+        try:
+            with self._call(job.url):
+                lines = list(self._api.fetch_job_logs(job_id=job.id, namespace=self.name, tail=_LINES_READ))
+        except SwarmError:
+            return Report(state, message)
         said = next((Report.from_json(line[len(MARK) :]) for line in reversed(lines) if line.startswith(MARK)), None)
         if state == "running":
             if said is None:  # its last report is further back, or still to come

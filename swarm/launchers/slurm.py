@@ -45,7 +45,7 @@ def parse_sbatch(options: Sequence[str]) -> dict[str, str | bool]:
     parsed: dict[str, str | bool] = {}
     for option in options:
         key, equals, value = option.strip().removeprefix("--").partition("=")
-        key = key.strip().replace("_", "-")
+        key = key.strip().lower().replace("_", "-")
         if not re.fullmatch("[a-z][a-z-]+", key) or not value.isprintable() or "\\" in value:
             raise SwarmError(f"{option!r} should be one of sbatch's long options, such as qos=low or exclusive.")
         if key in _OURS:
@@ -148,13 +148,16 @@ class Cluster(Site):
         said = slot.read()
         if job:
             number, state, reason = job
-            if state == "RUNNING" and said and said.state != "waiting":
+            if state == "RUNNING" and said is None:  # it was launched with another SWARM_HOME
+                return Report("running")
+            if state == "RUNNING" and said:
+                if said.state == "waiting":
+                    return Report("starting", log=said.log)
                 return said if said.state in ALIVE else Report("stopping", log=said.log)
             if state == "COMPLETING":
                 return Report("stopping", log=str(slot.log))
             why = "" if reason == "None" else f" ({reason})"
-            doing = "starting" if state == "RUNNING" else state.lower()
-            return Report("waiting", f"Job {number} is {doing}{why}.", str(slot.log))
+            return Report("waiting", f"Job {number} is {state.lower()}{why}.", str(slot.log))
         if said is None:
             return Report("unknown", "Another user launched it.") if self._is_anothers(seat) else Report("stopped")
         if said.state not in ALIVE:

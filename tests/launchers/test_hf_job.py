@@ -22,13 +22,13 @@ from tests.servers import NO_OUTSIDE_SERVICES
 @pytest.fixture
 def store(hub, new_run, monkeypatch):
     monkeypatch.setitem(fleet.PATIENCE, "waiting", 0)
-    monkeypatch.setattr(hf_job.JobAccount, "poll_seconds", 0.2)
+    monkeypatch.setattr(hf_job, "_SECONDS_BETWEEN_LOOKS", 0.2)
     return new_run(hub.address)
 
 
 @pytest.fixture
 def containers(hub, home, tmp_path):
-    """Runs each Job's own command with its own variables. A folder stands for the mount, and this Python for the image."""
+    """Runs each Job's own command and variables. A folder stands for the mount, and this Python for the image."""
     image = NO_OUTSIDE_SERVICES | {
         "PATH": f"{Path(sys.executable).parent}:{os.defpath}",
         "HF_HUB_OFFLINE": "0",
