@@ -1,5 +1,6 @@
 """Watching launched nodes from outside."""
 
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,8 +20,8 @@ def states(store):
     return {node.name: node.state for node in swarm.list_launched(store)}
 
 
-def training(folder, names, besides=()):
-    """Waits until a node of each name, other than those processes, has taken some steps. Returns their processes."""
+def training(folder, names):
+    """Waits until a node of each name has taken some steps. Returns their processes."""
 
     def has_stepped(process):
         with suppress(psutil.Error, StopIteration):
@@ -29,17 +30,19 @@ def training(folder, names, besides=()):
         return False
 
     def found():
-        now = {name: each for name, each in joins(folder).items() if each not in besides and has_stepped(each)}
+        now = {name: each for name, each in joins(folder).items() if has_stepped(each)}
         return now if now.keys() >= set(names) else None
 
     return wait_for(found)
 
 
 def assert_handed_in(store, names):
-    """Each node's last update says that it is leaving, which only a clean stop sends, and the model has learned."""
-    history = read_history(open_run(open_store(store)))
-    found = {member.latest.node: member.latest.leaving and member.steps > 0 for member in history.members.values()}
-    assert found.items() >= dict.fromkeys(names, True).items()
+    """Each name, as often as it is given, has sent an update marked as leaving, and the model has learned from it."""
+    run = open_run(open_store(store))
+    history = read_history(run)
+    senders = [sender for each in history.rounds for sender in run.require_record(each.round).senders.values()]
+    assert Counter(sender.node for sender in senders if sender.leaving) >= Counter(names)
+    assert {member.latest.node for member in history.members.values() if member.steps} >= set(names)
     assert history.newest.val_loss < history.rounds[0].val_loss
 
 

@@ -50,14 +50,13 @@ def test_two_actors_train_and_one_that_is_killed_comes_back(hub, new_run, ray_fo
     assert "--workers=1" in node.cmdline() and node.parent().cmdline()[0].startswith("ray::")
     node.parent().kill()
     wait_for(lambda: is_gone(node))
-    nodes.assert_handed_in(store, ["ray-1"])
     nodes.training(tmp_path, BOTH)
     nodes.assert_is_secret(hub.token, tmp_path, ray_folder, cli.folder)
 
     elsewhere = {"SWARM_HOME": str(tmp_path / "another machine")}
     assert cli.run("launch", "stop", store, env=elsewhere).count("stopped") == 2
     assert not nodes.holders(tmp_path)
-    nodes.assert_handed_in(store, BOTH)
+    nodes.assert_handed_in(store, ["ray-1", *BOTH])
 
     # With both CPUs free again, only the GPU can keep this one waiting.
     impatiently = "import swarm.launchers.fleet as f; f.PATIENCE.clear(); import swarm.__main__"

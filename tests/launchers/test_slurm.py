@@ -36,8 +36,10 @@ def restarts(job):
     return int(slurm("squeue", "--noheader", f"--job={job}", "--Format=RestartCnt"))
 
 
-def preempt(cpus):
-    slurm("sbatch", "--wait", "--partition=urgent", f"--cpus-per-task={cpus}", "--output=/dev/null", "--wrap=true")
+def preempt(folder):
+    running = joins(folder).values()
+    slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--output=/dev/null", "--wrap=true")
+    wait_for(lambda: all(map(is_gone, running)))
 
 
 def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_store, cli, tmp_path):
@@ -51,8 +53,7 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
     nodes.assert_is_secret(secret, tmp_path, cli.folder)
     assert cli.run(*command, env={"SWARM_NOTIFY": secret}).count("is up to date") == 2
 
-    preempt(cpus=2)
-    nodes.assert_handed_in(folder_store, BOTH)
+    preempt(tmp_path)
     nodes.training(tmp_path, BOTH)
     assert jobs() == [first, second] and (restarts(first), restarts(second)) == (1, 1)
 
@@ -67,14 +68,14 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
     elsewhere = {"SWARM_HOME": str(tmp_path / "another machine")}
     assert cli.run("launch", "stop", folder_store, env=elsewhere).count("stopped") == 2
     wait_for(lambda: not jobs())
-    nodes.assert_handed_in(folder_store, BOTH)
+    nodes.assert_handed_in(folder_store, ["lab-1"] * 3 + ["lab-2"] * 2)
 
 
 def test_a_job_comes_back_where_preemption_cancels(folder_store, tmp_path):
     swarm.launch("slurm", folder_store, partition="cancelling")
     nodes.training(tmp_path, ["lab-1"])
     (job,) = jobs()
-    preempt(cpus=2)
+    preempt(tmp_path)
     nodes.training(tmp_path, ["lab-1"])
     assert jobs() == [job] and restarts(job) == 1
 
