@@ -114,7 +114,7 @@ def progress_and_loss(report: "Report") -> tuple[str, str]:
     tokens, budget, loss = (report.get(key) for key in ("tokens", "budget", "val_loss"))
     progress = ""
     if isinstance(tokens, int) and isinstance(budget, int) and 0 < budget < 10**18:
-        progress = f"{100 * tokens // budget}% of {format_count(budget)}"
+        progress = f"{min(100, 100 * tokens // budget)}% of {format_count(budget)}"
     return progress, f"{loss:.3f}" if isinstance(loss, float) else ""
 
 

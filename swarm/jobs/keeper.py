@@ -98,8 +98,8 @@ class Keeper:
             return replace(cut_short, exit_code=code if code >= 0 else 128 - code)
         if code < 0:
             return Outcome("failed", 128 - code, f"ended by signal {-code} ({signal.strsignal(-code)})")
-        error = text_in(read_report(self._report_file), "error")
-        return Outcome("failed", code, error) if code else Outcome("done", 0)
+        why = text_in(read_report(self._report_file), "error")
+        return Outcome("failed", code, why) if code else Outcome("done", 0)
 
     def recover(self) -> Outcome:
         """The keeper before this one died. Nobody can learn the exit code of what it left, so that must run again."""

@@ -13,8 +13,8 @@ from swarm.jobs.job import Attempt, Job, Outcome, Report, Request, Stop, Terms, 
 from swarm.jobs.reports import read_report
 
 _CHOSEN = "id IN (SELECT value FROM json_each(?))"
-_LISTED = """id, name, state, priority, exit_code, attempts, note, launch, coalesce(held_cpus, cpus), gpus, memory,
-    added_at, started_at, ended_at, address, report"""
+_LISTED = """launch, report, id, name, state, priority, exit_code, attempts, note, coalesce(held_cpus, cpus) AS cpus,
+    gpus, memory, added_at, started_at, ended_at, address"""
 WAITING_FOR = """WITH RECURSIVE later (id) AS (
         SELECT job FROM needs WHERE needs IN (SELECT value FROM json_each(?))
         UNION SELECT job FROM needs JOIN later ON needs.needs = later.id JOIN jobs USING (id) WHERE state = 'queued'
@@ -30,10 +30,11 @@ def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
 
 
 def _job(db: Database, row: sqlite3.Row) -> Job:
-    launch = json.loads(row[7])
-    report = (row[2] == "running" and read_report(db.report_file(row[0]))) or (json.loads(row[15]) if row[15] else {})
-    values = (*row[:7], launch["command"], launch["folder"], launch["commit"], launch["after"], *row[8:15], report)
-    return Job(*values)
+    values = dict(zip(row.keys(), row, strict=True))
+    live = read_report(db.report_file(values["id"])) if values["state"] == "running" else None
+    values["report"] = live or (json.loads(values["report"]) if values["report"] else {})
+    launch = json.loads(values.pop("launch"))
+    return Job(**values, **launch)
 
 
 def ids_where(db: Database, condition: str) -> set[int]:

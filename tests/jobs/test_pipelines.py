@@ -170,8 +170,8 @@ def test_the_example_with_a_gate_that_closes_a_service_and_a_notice(queue, cli, 
     assert list(states(closed).values()) == ["done", "done", "failed", *["skipped"] * 5]
     start = swarm.status(store := tmp_path / "runs" / "example" / "train")
 
-    edit(file, "1K", "150K")
-    cli.run("pipeline", "run", file)
+    edit(file, "1K", "60K")
+    assert swarm.Pipeline(file).run().finished
     stages = {stage["name"]: stage for stage in cli.json("pipeline", "status", file)["stages"]}
     assert stages["prepare"]["job"] == closed.stages[0].job
     assert swarm.status(store).rounds[: start.round + 1] == start.rounds

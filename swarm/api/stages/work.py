@@ -70,7 +70,7 @@ def _prepare(task: Task) -> None:
     for skipped in sources.skipped:
         log.warning("Passed over %s: %s.", skipped.path, skipped.reason)
     tell_queue(documents=count)
-    log.info("Wrote %s documents to %s.", f"{count:,}", task.output)
+    log.info("Wrote %s document(s) to %s.", f"{count:,}", task.output)
 
 
 def _train(task: Task) -> None:
