@@ -96,16 +96,8 @@ class Scribe:
 
 def _pieces(writer: Writer, context: int, weights: Vector, draft: Draft, sampling: Sampling) -> Iterator[str]:
     if draft.prompt is None:
-        draft.prompt = _sample_prompt(writer)
+        draft.prompt = Conversation(message=writer.sample_prompt) if writer.is_chat else writer.sample_prompt
     if isinstance(draft.prompt, str):
         return writer.stream(weights, draft.prompt, sampling)
     messages, draft.forgotten = draft.prompt.fitting(writer.chat_format, context, sampling.max_tokens)
     return writer.chat(weights, messages, sampling)
-
-
-def _sample_prompt(writer: Writer) -> str | Conversation:
-    prompt = writer.sample_prompt
-    if writer.is_chat:
-        return Conversation(message=prompt)
-    # A tokenizer with no token for this word was not made from English, so the model had better begin by itself.
-    return prompt if 1 in map(len, writer.codec.encode_literally([prompt, f" {prompt}"])) else ""

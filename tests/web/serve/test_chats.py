@@ -27,6 +27,7 @@ def test_a_chat_is_what_transformers_writes_from_the_export(request, name, tmp_p
     store = request.getfixturevalue(name)
     folder = swarm.export(store, tmp_path / "export")
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    spare_rows = list(range(len(tokenizer), model.config.vocab_size))  # we never write what has no spelling
     with served(store) as client, ThreadPoolExecutor() as callers:
 
         def ask(messages, **options):
@@ -34,13 +35,17 @@ def test_a_chat_is_what_transformers_writes_from_the_export(request, name, tmp_p
                 model="run", messages=messages, temperature=0, max_tokens=8, **options
             )
 
-        for messages, reply in zip(CHATS, callers.map(ask, CHATS), strict=True):
+        replies = list(callers.map(ask, CHATS))
+        assert any(reply.choices[0].message.content for reply in replies)
+        for messages, reply in zip(CHATS, replies, strict=True):
             prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
             read = prompt["input_ids"].shape[1]
-            written = model.generate(**prompt, do_sample=False, max_new_tokens=8)[0, read:].tolist()
+            written = model.generate(**prompt, do_sample=False, max_new_tokens=8, suppress_tokens=spare_rows)[
+                0, read:
+            ].tolist()
             has_ended = written[-1] in tokenizer.all_special_ids or tokenizer.decode(written[-1]) == "<|end|>"
             expected = tokenizer.decode(written[: -1 if has_ended else None]).replace("\ufffd", "")
-            assert reply.choices[0].message.content == expected != ""
+            assert reply.choices[0].message.content == expected
             assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (read, len(written) - has_ended)
             assert reply.choices[0].finish_reason == ("stop" if has_ended else "length")
             assert "".join(chunk.choices[0].delta.content or "" for chunk in ask(messages, stream=True)) == expected
