@@ -17,6 +17,7 @@ from swarm.files import explained_write, write_whole
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
+_EARLIER = ".earlier-"
 _MOST_BYTES_HASHED = 2**28  # past this, a file is known by its size and date
 
 
@@ -49,16 +50,37 @@ def check_is_ours(output: Path) -> None:
 
 
 def begin_output(output: Path, origin: Origin) -> None:
-    """Keep the work that is there if it can be continued. Otherwise move it aside: nothing is ever deleted."""
+    """Keep the work that is there if it can be continued. Otherwise move it aside: nothing is ever deleted.
+
+    Work that was moved aside comes back when the change is undone.
+    """
     check_is_ours(output)
-    before = read_origin(output)
     with explained_write(output):
-        if before and (before.basis != origin.basis or before.extent > origin.extent) and _holds_something(output):
-            places = (output.with_name(f"{output.name}.earlier-{number}") for number in itertools.count(1))
-            aside = output.rename(next(place for place in places if not place.exists()))
-            log.info("The stage or its input has changed, so it starts afresh. Its earlier output is in %s.", aside)
-        write_whole(_note_of(output), json.dumps(asdict(origin)).encode())
+        before = read_origin(output)
+        if before and not _can_continue(output, origin) and _holds_something(output):
+            places = (output.with_name(f"{output.name}{_EARLIER}{number}") for number in itertools.count(1))
+            aside = next(place for place in places if not place.exists())
+            _note_origin(aside, before)
+            output.rename(aside)
+            log.info("The stage or its input has changed. Its earlier output is now in %s.", aside)
+        _note_origin(output, origin)
+        if not _holds_something(output):
+            for aside in sorted(output.parent.glob(f"{output.name}{_EARLIER}*")):
+                if _can_continue(aside, origin):
+                    aside.replace(output)
+                    _note_of(aside).unlink()
+                    log.info("The stage is as it once was, so it goes on from %s.", aside)
+                    break
         output.mkdir(exist_ok=True)
+
+
+def _can_continue(folder: Path, origin: Origin) -> bool:
+    before = read_origin(folder)
+    return before is not None and before.basis == origin.basis and before.extent <= origin.extent
+
+
+def _note_origin(folder: Path, origin: Origin) -> None:
+    write_whole(_note_of(folder), json.dumps(asdict(origin)).encode())
 
 
 def stamp(paths: Sequence[str], outputs: Path) -> str:

@@ -84,8 +84,8 @@ def test_work_goes_on_in_its_folder_only_if_it_is_the_same_work_taken_further(tm
         (tmp_path / "out" / "work").touch()
         return was_kept
 
-    steps = [("a", 5), ("a", 5), ("a", 9), ("a", 8), ("b", 8)]
-    assert [survives(*step) for step in steps] == [False, True, True, False, False]
+    steps = [("a", 5), ("a", 5), ("a", 9), ("a", 8), ("b", 8), ("a", 9)]
+    assert [survives(*step) for step in steps] == [False, True, True, False, False, True]
     assert len(list(tmp_path.glob("out.earlier-?/work"))) == 2
 
 

@@ -19,7 +19,7 @@ from swarm.jobs.pipeline import Stage
 from swarm.jobs.pipeline_file import PipelineFile, Written, suggestion, variable_name
 from swarm.jobs.terms import checked_terms, whole_number
 from swarm.node.notify import Notifier
-from swarm.recipe import gather_keys, recipe_from_keys
+from swarm.recipe import flatten, gather_keys, recipe_from_keys
 from swarm.stores import open_store
 
 _TERMS = ("priority", "cpus", "gpus", "memory", "grace", "timeout", "retries")
@@ -119,7 +119,9 @@ class _Planner:
         if not names_a_model and self._trainers() and (earlier := self._trained_store("model")) != store:
             keys["model.pretrained"] = earlier
         if "store" not in self._keys:
-            recipe_from_keys(keys)
+            # In one spelling, so that "20m" for "20M" is no change.
+            checked = flatten(recipe_from_keys(keys).model_dump(mode="json"))
+            keys = {key: value if checked.get(key) is None else checked[key] for key, value in keys.items()}
         open_store(store)
         self._note_reads(keys)
         device, engine = ((self._text(key) or "auto").strip().lower() for key in ("device", "engine"))
