@@ -104,8 +104,10 @@ Scored score_chunk(Model *model, Matrix normed, const int32_t *targets, size_t f
     const Matrix logits = top_rows(model->logits, chunk.count);
     linear_forward(model, &model->head, logits, top_rows(model->scored, chunk.count), (Matrix){0});
     for (size_t t = first, r = 0; t < chunk.end; t++)
-        if (targets[t] >= 0)
-            chunk.loss += cross_entropy(row_of(logits, r++), model->vocabulary, (size_t)targets[t], weight);
+        if (targets[t] >= 0) {
+            const float *upcoming = row_after(logits, r);
+            chunk.loss += cross_entropy(row_of(logits, r++), model->vocabulary, (size_t)targets[t], weight, upcoming);
+        }
     lap(&model->profile, SWARM_CROSS_ENTROPY);
     return chunk;
 }

@@ -29,6 +29,8 @@ INLINE Matrix transposed(Matrix m) { return (Matrix){m.data, m.columns, m.rows, 
 INLINE float *row_of(Matrix m, size_t row) { return m.data + row * m.row_stride; }
 INLINE float *entry_of(Matrix m, size_t row, size_t column) { return row_of(m, row) + column * m.column_stride; }
 
+INLINE float *row_after(Matrix m, size_t row) { return row_of(m, smaller(row + 1, m.rows - 1)); } // or the last
+
 INLINE Matrix rows_of(Matrix m, size_t first, size_t count) {
     return (Matrix){row_of(m, first), count, m.columns, m.row_stride, m.column_stride};
 }

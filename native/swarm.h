@@ -34,7 +34,7 @@ typedef struct {
     double beta1, beta2, epsilon, muon_momentum;
 } SwarmOptimizer;
 
-// With a rank above zero, the weights are adapters on each linear layer of the blocks: A (rank, in), then B (out, rank).
+// With a rank above zero, the weights are adapters on the blocks' linear layers: A (rank, in), then B (out, rank).
 typedef struct {
     int64_t rank;
     double alpha;

@@ -7,6 +7,7 @@ struct SwarmTrainer {
     Model model;
     Optimizer optimizer;
     float *gradients;
+    bool first_pass; // of a step: it sets the gradients of the layers' matrices, which so need no clearing
     Matrix d_stream; // of the residual stream, which each block adds to on the way down
     Matrix d_normed, d_attended, d_qkv, d_scored;
 };
@@ -90,8 +91,8 @@ static void weight_gradient(SwarmTrainer *trainer, const Linear *linear, Matrix 
         return;
     }
     const Matrix gradient = matrix_in(trainer->gradients, linear);
-    const Product product = {model->precision, .out = gradient, .left = transposed(d_out), .right = x,
-                             .addend = gradient};
+    Product product = {model->precision, .out = gradient, .left = transposed(d_out), .right = x};
+    if (!trainer->first_pass || linear == &model->head) product.addend = gradient;
     matmul(&product, model->matmul_scratch);
     lap(&model->profile, SWARM_MATMUL_WEIGHT_GRADIENT);
 }
@@ -179,19 +180,32 @@ static double add_gradients(SwarmTrainer *trainer, Batch batch, float weight) {
     return loss;
 }
 
+// Those that even the first pass adds to.
+static void clear_other_gradients(const Model *model, float *gradients) {
+    clear_matrix(dense(gradients, model->vocabulary, model->width));
+    if (model->head.offset > 0) clear_matrix(matrix_in(gradients, &model->head));
+    clear_matrix(dense(gradients + model->final_norm, 1, model->width));
+    for (const Layer *layer = model->layers; layer < model->layers + model->layer_count; layer++) {
+        clear_matrix(dense(gradients + layer->attention_norm, 1, model->width));
+        clear_matrix(dense(gradients + layer->mlp_norm, 1, model->width));
+    }
+}
+
 // Returns whether any target is scored.
 static bool set_gradients(SwarmTrainer *trainer, Batch batch, double *mean_loss) {
     Model *model = &trainer->model;
     start_laps(&model->profile);
     size_t scored = 0;
     for (size_t t = 0; t < batch.rows * batch.length; t++) scored += batch.targets[t] >= 0;
-    memset(trainer->gradients, 0, model->parameters * sizeof(float));
+    if (model->rank || scored == 0) memset(trainer->gradients, 0, model->parameters * sizeof(float));
+    else clear_other_gradients(model, trainer->gradients);
     lap(&model->profile, SWARM_CLEAR_AND_CLIP);
     *mean_loss = 0.0;
     if (scored == 0) return false;
     if (!model->rank) pack_weights(model);
     for (size_t first = 0; first < batch.rows;) {
         const Batch part = micro_batch(model, batch, first);
+        trainer->first_pass = first == 0;
         *mean_loss += add_gradients(trainer, part, 1.0f / (float)scored) / (double)scored;
         first += part.rows;
     }

@@ -56,7 +56,7 @@ static void attend_head(const Attention *head, Matrix log_sums, Panels keys, Pan
         set_product(whole_tiles(weights), rows_of(head->queries, top, rows), keys);
         Exponentials totals[TILE_ROWS];
         for (size_t r = 0; r < rows; r++) {
-            totals[r] = exponentiate(row_of(weights, r), earlier + top + r + 1, scale);
+            totals[r] = exponentiate(row_of(weights, r), earlier + top + r + 1, scale, NULL);
             hide_later_keys(row_of(weights, r), earlier + top + r + 1, weights.columns);
         }
         set_product(rows_of(head->out, top, rows), weights, values);
@@ -70,7 +70,8 @@ static void attend_head(const Attention *head, Matrix log_sums, Panels keys, Pan
 // For a lone query, packing would cost more than the products.
 static void attend_one_query(const Attention *head, float *log_sum, float *weights) {
     matrix_times_vector(weights, NULL, head->keys, head->queries.data);
-    const Exponentials total = exponentiate(weights, head->keys.rows, 1.0f / sqrtf((float)head->queries.columns));
+    const float scale = 1.0f / sqrtf((float)head->queries.columns);
+    const Exponentials total = exponentiate(weights, head->keys.rows, scale, NULL);
     vector_times_matrix(head->out.data, weights, head->values);
     scale_row(head->out.data, 1.0f / total.sum, head->out.columns);
     *log_sum = total.shift + logf(total.sum);

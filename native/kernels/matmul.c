@@ -11,10 +11,10 @@ static size_t even_part(size_t total, size_t at_most, size_t unit) {
     return round_up(divide_up(total, divide_up(total, at_most / unit * unit)), unit);
 }
 
-static BlockSize block_size(const Precision *precision, Matrix right) {
+static BlockSize block_size(const Precision *precision, Matrix right, size_t block_words) {
     const size_t words = even_part(divide_up(right.rows, precision->numbers_per_word), BLOCK_DEPTH, LINE_FLOATS);
     return (BlockSize){words * precision->numbers_per_word,
-                       even_part(right.columns, BLOCK_WORDS / words, TILE_COLUMNS)};
+                       even_part(right.columns, block_words / words, TILE_COLUMNS)};
 }
 
 static Matrix block_of(Matrix right, BlockSize size, size_t k, size_t first) {
@@ -28,7 +28,7 @@ size_t packed_words(const Precision *precision, size_t depth, size_t columns) {
 
 // Blocks lie in the order of their use, so a product reads the packed operand from start to end.
 void pack_right(const Precision *precision, float *to, Matrix right) {
-    const BlockSize size = block_size(precision, right);
+    const BlockSize size = block_size(precision, right, BLOCK_WORDS);
     for (size_t first = 0; first < right.columns; first += size.columns)
         for (size_t k = 0; k < right.rows; k += size.depth) {
             const Matrix block = block_of(right, size, k, first);
@@ -56,8 +56,8 @@ static void multiply_block(const Product *product, const Block *block, float *pa
                    .addend_stride = addend.row_stride,
                    .upcoming = block->upcoming,
                    .upcoming_lines_per_tile = block->upcoming_words / LINE_FLOATS / tiles};
-    for (size_t top = product->symmetric ? first : 0; top < out.rows; top += TILE_ROWS) {
-        const size_t rows = smaller(TILE_ROWS, out.rows - top);
+    for (size_t top = product->symmetric ? first : 0, rows; top < out.rows; top += rows) {
+        rows = (out.rows - top - 1) % TILE_ROWS + 1; // the short strip comes first, where a triangle is narrowest
         strip.out = rows_of(out, top, rows);
         if (product->symmetric) strip.out.columns = smaller(out.columns, round_up(top + rows - first, TILE_COLUMNS));
         strip.left = product->precision->pack_strip(packed_strip, rows_of(left, top, rows));
@@ -83,7 +83,8 @@ static void mirror_lower_triangle(Matrix m) {
 void matmul(const Product *product, float *scratch) {
     const Precision *precision = product->precision;
     const Matrix right = product->right;
-    const BlockSize size = block_size(precision, right);
+    const bool wide = product->left.column_stride != 1 && !product->packed;
+    const BlockSize size = block_size(precision, right, wide ? WIDE_BLOCK_WORDS : BLOCK_WORDS);
     Block block = {.upcoming = product->packed};
     size_t unread = packed_words(precision, right.rows, right.columns);
     for (block.first = 0; block.first < right.columns; block.first += size.columns)
@@ -98,7 +99,7 @@ void matmul(const Product *product, float *scratch) {
             } else {
                 block.panels = precision->pack_panels(scratch, block.numbers);
             }
-            multiply_block(product, &block, scratch + BLOCK_WORDS);
+            multiply_block(product, &block, scratch + WIDE_BLOCK_WORDS);
         }
     if (product->symmetric) mirror_lower_triangle(product->out);
 }

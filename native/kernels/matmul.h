@@ -11,7 +11,9 @@ enum {
     TILE_COLUMNS = TILE_VECTORS * VLEN,
     BLOCK_DEPTH = 256, // in words: a strip of the left operand stays in the first-level cache
     BLOCK_WORDS = BLOCK_KILOBYTES * 256,
-    MATMUL_SCRATCH_WORDS = BLOCK_WORDS + BLOCK_DEPTH * TILE_ROWS + VLEN,
+    // Each block has a transposed left operand gathered anew, so such a product gains from fewer and wider blocks.
+    WIDE_BLOCK_WORDS = (BLOCK_KILOBYTES > 384 ? BLOCK_KILOBYTES : 384) * 256,
+    MATMUL_SCRATCH_WORDS = WIDE_BLOCK_WORDS + BLOCK_DEPTH * TILE_ROWS + VLEN,
 };
 
 // A right operand as the tile reads it: panels of TILE_COLUMNS columns, each (depth, TILE_COLUMNS), the last

@@ -3,6 +3,9 @@
 // For a wide X, one step is X <- Z X, where Z = a + b R + c R^2 and R = X X^T. The next R is then Z R Z, so
 // several steps can run on the small square R alone, and X is multiplied once by the product of their Zs. All these
 // squares are polynomials in the first R, so their products are symmetric and cost half.
+//
+// X is kept scaled by the fourth root of c. Z is then (R + s)^2 + a - s^2, where s = b / (2 sqrt(c)): one product,
+// with only diagonals to change around it.
 #include "matmul.h"
 #include "rowwise.h"
 #include "update.h"
@@ -39,6 +42,19 @@ static void swap_matrices(Matrix *a, Matrix *b) {
     *b = first;
 }
 
+static void set_factor(Matrix factor, Matrix gram, float *saved_diagonal, const MuonScratch *scratch) {
+    const float shift = NEWTON_B / (2 * sqrtf(NEWTON_C));
+    for (size_t i = 0; i < gram.rows; i++) {
+        saved_diagonal[i] = *entry_of(gram, i, i); // taking the shift off again would round small entries away
+        *entry_of(gram, i, i) += shift;
+    }
+    symmetric_product(factor, gram, gram, scratch);
+    for (size_t i = 0; i < gram.rows; i++) {
+        *entry_of(gram, i, i) = saved_diagonal[i];
+        *entry_of(factor, i, i) += NEWTON_A - shift * shift;
+    }
+}
+
 static void newton_schulz(Matrix out, Matrix x, int steps, const MuonScratch *scratch) {
     const bool tall = x.rows > x.columns;
     const Matrix wide = tall ? transposed(x) : x;
@@ -47,9 +63,7 @@ static void newton_schulz(Matrix out, Matrix x, int steps, const MuonScratch *sc
     Matrix total = padded(scratch->squares[2], side, side), spare = padded(scratch->squares[3], side, side);
     symmetric_product(gram, wide, transposed(wide), scratch);
     for (int step = 0; step < steps; step++) {
-        symmetric_product(factor, gram, gram, scratch);
-        combine(factor, NEWTON_C, factor, NEWTON_B, gram);
-        for (size_t i = 0; i < side; i++) *entry_of(factor, i, i) += NEWTON_A;
+        set_factor(factor, gram, spare.data, scratch);
         if (step + 1 < steps) {
             symmetric_product(spare, factor, gram, scratch);
             symmetric_product(gram, spare, factor, scratch);
@@ -82,10 +96,11 @@ void muon_update(Matrix weights, float *momentum, const float *gradients, MuonSt
     look_ahead(x, momentum, gradients, step);
     double squares = 0.0;
     for (size_t r = 0; r < x.rows; r++) squares += sum_of_squares(row_of(x, r), x.columns);
-    combine(x, 1.0f / fmaxf((float)sqrt(squares), SMALLEST_NORM), x, 0.0f, x);
+    const float scale = sqrtf(sqrtf(NEWTON_C));
+    combine(x, scale / fmaxf((float)sqrt(squares), SMALLEST_NORM), x, 0.0f, x);
     // Each step multiplies R's rounding errors by up to a^2, so R is formed anew after the second.
     newton_schulz(halfway, x, 2, scratch);
     newton_schulz(x, halfway, 3, scratch);
     const float like_adamw = 0.2f * sqrtf((float)larger(x.rows, x.columns));
-    combine(weights, step.kept, weights, -step.learning_rate * like_adamw, x);
+    combine(weights, step.kept, weights, -step.learning_rate * like_adamw / scale, x);
 }

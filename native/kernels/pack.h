@@ -13,6 +13,13 @@ INLINE Matrix exactly(Matrix m, size_t row, size_t column, size_t rows, size_t c
     return (Matrix){row_of(m, row) + column, rows, columns, m.row_stride, 1};
 }
 
+// Short pieces of many rows, which the CPU would not fetch ahead by itself.
+INLINE void fetch_lines(Matrix m, size_t row, size_t column, size_t rows, size_t columns) {
+    if (row + rows > m.rows) return;
+    for (size_t c = 0; c < columns; c += LINE_FLOATS)
+        UNROLLED for (size_t r = 0; r < rows; r++) __builtin_prefetch(row_of(m, row + r) + column + c);
+}
+
 INLINE void pack_across(float *to, Matrix right, size_t per_word, LoadAcross load) {
     enum { BAND = 8 }; // rows at a time: long runs to write, from few enough rows for the CPU to fetch ahead
     const size_t depth = divide_up(right.rows, per_word);
@@ -21,6 +28,7 @@ INLINE void pack_across(float *to, Matrix right, size_t per_word, LoadAcross loa
             float *panel = to + first * depth + top * TILE_COLUMNS;
             if ((top + BAND) * per_word <= right.rows && first + TILE_COLUMNS <= right.columns) {
                 const Matrix whole = exactly(right, top * per_word, first, BAND * per_word, TILE_COLUMNS);
+                fetch_lines(right, (top + BAND) * per_word, first, BAND * per_word, TILE_COLUMNS);
                 UNROLLED for (size_t k = 0; k < BAND; k++)
                     UNROLLED for (size_t c = 0; c < TILE_COLUMNS; c += VLEN)
                         vstore(panel + k * TILE_COLUMNS + c, load(whole, k, c));
@@ -49,6 +57,7 @@ INLINE void pack_along(float *to, Matrix stored, size_t per_word, LoadAlong load
         float *lanes = to + c / TILE_COLUMNS * depth * TILE_COLUMNS + c % TILE_COLUMNS;
         for (size_t k = 0; k < depth; k += VLEN) {
             vec square[VLEN];
+            if (k * per_word % LINE_FLOATS == 0) fetch_lines(stored, c + VLEN, k * per_word, VLEN, VLEN * per_word);
             load_square(square, stored, c, k, per_word, load);
             UNROLLED for (size_t i = 0; i < VLEN; i++)
                 if (k + i < depth) vstore(lanes + (k + i) * TILE_COLUMNS, square[i]);

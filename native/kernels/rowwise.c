@@ -1,4 +1,7 @@
+// A micro-batch outgrows the second-level cache, so the larger kernels fetch each row while they work on the last.
 #include "rowwise.h"
+
+#define FETCH(address) __builtin_prefetch(address)
 
 void add_scaled(float *to, const float *from, float scale, size_t count) {
     for (size_t i = 0; i < count; i += VLEN) {
@@ -26,9 +29,11 @@ void rmsnorm_forward(Matrix out, Matrix x, const float *weight, float epsilon) {
     for (size_t r = 0; r < x.rows; r++) {
         const float *from = row_of(x, r);
         float *to = row_of(out, r);
+        const float *next_from = row_after(x, r), *next_to = row_after(out, r);
         const vec scale = vsplat(inverse_rms(from, width, epsilon));
         for (size_t i = 0; i < width; i += VLEN) {
             const size_t left = width - i;
+            FETCH(next_from + i), FETCH(next_to + i);
             vstore_upto(to + i, vload_upto(from + i, left) * scale * vload_upto(weight + i, left), left);
         }
     }
@@ -39,10 +44,12 @@ void rmsnorm_backward(Matrix d_x, float *d_weight, Matrix d_out, Matrix x, const
     for (size_t r = 0; r < x.rows; r++) {
         const float *input = row_of(x, r), *from = row_of(d_out, r);
         float *to = row_of(d_x, r);
+        const float *next_input = row_after(x, r), *next_from = row_after(d_out, r), *next_to = row_after(d_x, r);
         const float scale = inverse_rms(input, width, epsilon);
         vec along_input = vzero();
         for (size_t i = 0; i < width; i += VLEN) {
             const size_t left = width - i;
+            FETCH(next_input + i), FETCH(next_from + i), FETCH(next_to + i);
             const vec both = vload_upto(from + i, left) * vload_upto(input + i, left);
             along_input = vfma(both, vload_upto(weight + i, left), along_input);
             if (d_weight) vstore_upto(d_weight + i, vfma(both, vsplat(scale), vload_upto(d_weight + i, left)), left);
@@ -63,8 +70,10 @@ void swiglu_forward(Matrix out, Matrix gate_up) {
     for (size_t r = 0; r < out.rows; r++) {
         const float *gates = row_of(gate_up, r), *ups = gates + width;
         float *to = row_of(out, r);
+        const float *next_gates = row_after(gate_up, r), *next_to = row_after(out, r);
         for (size_t i = 0; i < width; i += VLEN) {
             const size_t left = width - i;
+            FETCH(next_gates + i), FETCH(next_gates + width + i), FETCH(next_to + i);
             const vec gate = vload_upto(gates + i, left);
             vstore_upto(to + i, gate * vload_upto(ups + i, left) * vsigmoid(gate), left);
         }
@@ -75,8 +84,10 @@ void swiglu_backward(Matrix gate_up, Matrix d_out) {
     const size_t width = d_out.columns;
     for (size_t r = 0; r < d_out.rows; r++) {
         float *gates = row_of(gate_up, r), *ups = gates + width, *outs = row_of(d_out, r);
+        const float *next_gates = row_after(gate_up, r), *next_outs = row_after(d_out, r);
         for (size_t i = 0; i < width; i += VLEN) {
             const size_t left = width - i;
+            FETCH(next_gates + i), FETCH(next_gates + width + i), FETCH(next_outs + i);
             const vec gate = vload_upto(gates + i, left), up = vload_upto(ups + i, left);
             const vec gradient = vload_upto(outs + i, left);
             const vec sigmoid = vsigmoid(gate), silu = gate * sigmoid;
@@ -116,7 +127,7 @@ void rope_rotate(Matrix heads, Matrix table, bool inverse) {
         }
 }
 
-Exponentials exponentiate(float *row, size_t count, float scale) {
+Exponentials exponentiate(float *row, size_t count, float scale, const float *upcoming) {
     const size_t last = (count - 1) / VLEN * VLEN;
     vec largest = vfirst(vload(row + last), count - last, vsplat(-INFINITY));
     vstore(row + last, largest);
@@ -124,6 +135,7 @@ Exponentials exponentiate(float *row, size_t count, float scale) {
     const float top = vlargest(largest);
     vec sum = vzero();
     for (size_t i = 0; i < count; i += VLEN) {
+        if (upcoming) FETCH(upcoming + i);
         const vec value = vexp((vload(row + i) - vsplat(top)) * vsplat(scale));
         vstore(row + i, value);
         sum += value;
@@ -131,9 +143,9 @@ Exponentials exponentiate(float *row, size_t count, float scale) {
     return (Exponentials){top * scale, vsum(sum)};
 }
 
-float cross_entropy(float *logits, size_t count, size_t target, float weight) {
+float cross_entropy(float *logits, size_t count, size_t target, float weight, const float *upcoming) {
     const float wanted = logits[target];
-    const Exponentials total = exponentiate(logits, count, 1.0f);
+    const Exponentials total = exponentiate(logits, count, 1.0f, upcoming);
     const vec scale = vsplat(weight / total.sum);
     for (size_t i = 0; i < count; i += VLEN) vstore(logits + i, vload(logits + i) * scale);
     logits[target] -= weight;

@@ -31,7 +31,7 @@ typedef struct {
 } Exponentials;
 
 // Replaces each x with exp(scale * x - shift), shifted so that the largest becomes 1. `scale` is positive.
-// Uses the row up to a multiple of VLEN, and leaves zeros there.
-Exponentials exponentiate(float *row, size_t count, float scale);
+// Uses the row up to a multiple of VLEN, and leaves zeros there. Meanwhile fetches `upcoming`, a row or NULL.
+Exponentials exponentiate(float *row, size_t count, float scale, const float *upcoming);
 // The loss of one row of logits, padded as above. Replaces them with the gradient of `weight` times that loss.
-float cross_entropy(float *logits, size_t count, size_t target, float weight);
+float cross_entropy(float *logits, size_t count, size_t target, float weight, const float *upcoming);

@@ -21,17 +21,18 @@ typedef struct {
 #define EACH_ROW(r) UNROLLED for (size_t r = 0; r < TILE_ROWS; r++) if (r < rows)
 #define EACH_VECTOR(v) UNROLLED for (size_t v = 0; v < TILE_VECTORS; v++)
 
-INLINE void multiply_rows(const Tile *tile, size_t rows, MultiplyAdd multiply_add) {
+INLINE void multiply_rows(const Tile *tile, size_t rows, size_t row_stride, size_t column_stride,
+                          MultiplyAdd multiply_add) {
     vec sums[TILE_ROWS][TILE_VECTORS];
     EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = vzero();
     const Matrix left = tile->left;
     const float *column = left.data, *panel = tile->panel, *const end = panel + left.columns * TILE_COLUMNS;
 #pragma GCC unroll STEPS_PER_LOOP
-    for (; panel != end; panel += TILE_COLUMNS, column += left.column_stride) {
+    for (; panel != end; panel += TILE_COLUMNS, column += column_stride) {
         vec right[TILE_VECTORS];
         EACH_VECTOR(v) right[v] = vload(panel + v * VLEN);
         EACH_ROW(r) {
-            const vec factor = vsplat(column[r * left.row_stride]);
+            const vec factor = vsplat(column[r * row_stride]);
             EACH_VECTOR(v) sums[r][v] = multiply_add(factor, right[v], sums[r][v]);
         }
     }
@@ -44,11 +45,15 @@ INLINE void multiply_rows(const Tile *tile, size_t rows, MultiplyAdd multiply_ad
 }
 
 // For a function of its own that is never inlined: the loop needs the general registers too.
+// The usual layouts of `left` get loops of their own, where constant strides save instructions.
 INLINE void multiply_tile_with(const Tile *tile, MultiplyAdd multiply_add) {
-    if (tile->left.rows == TILE_ROWS) multiply_rows(tile, TILE_ROWS, multiply_add);
-    else if (tile->left.rows == 4) multiply_rows(tile, 4, multiply_add);
-    else if (tile->left.rows == 2) multiply_rows(tile, 2, multiply_add);
-    else multiply_rows(tile, 1, multiply_add);
+    const size_t rows = tile->left.rows, down = tile->left.row_stride, along = tile->left.column_stride;
+    if (rows == TILE_ROWS && along == 1) multiply_rows(tile, TILE_ROWS, down, 1, multiply_add);
+    else if (rows == TILE_ROWS && along == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, TILE_ROWS, multiply_add);
+    else if (rows == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, along, multiply_add);
+    else if (rows == 4) multiply_rows(tile, 4, down, along, multiply_add);
+    else if (rows == 2) multiply_rows(tile, 2, down, along, multiply_add);
+    else multiply_rows(tile, 1, down, along, multiply_add);
 }
 
 // The last tile of a strip may have fewer columns, so it is computed aside.

@@ -114,6 +114,18 @@ def test_a_batch_with_no_scored_target_changes_nothing():
     assert new_predictor().loss(INPUTS, unscored) == 0
 
 
+@pytest.mark.parametrize("case", [CASE, CASES["odd"]], ids=["tied", "untied"])
+def test_a_gradient_holds_nothing_of_the_one_before(case):
+    used, fresh = (NativeEngine(case.shape, ADAMW, case.length, case.rows) for _ in range(2))
+    used.write(case.weights())
+    fresh.write(case.weights())
+    used.gradients(*case.batches()[1])
+    inputs, targets = case.batches()[0]
+    targets[:-1] = -1  # the first micro-batch may have nothing to score
+    assert np.array_equal(used.gradients(inputs, targets)[1], fresh.gradients(inputs, targets)[1])
+    assert not used.gradients(inputs, np.full_like(targets, -1))[1].any()
+
+
 def test_the_gradient_does_not_depend_on_how_rows_fall_into_micro_batches(monkeypatch):
     monkeypatch.setenv("SWARM_ISA", "generic")
     inputs, targets = (np.concatenate(rows)[:, :9] for rows in zip(*CASE.batches(), strict=True))

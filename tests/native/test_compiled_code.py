@@ -36,7 +36,8 @@ def test_it_compiles_without_warnings_and_keeps_its_tile_in_registers(isa, famil
     build.compile("-c", NATIVE / "cpu.c", "-o", tmp_path / "cpu.o")
     build.compile("-S", NATIVE / "core.c", "-o", tmp_path / "core.s")
     for function, instruction, per_step in TILES[isa]:
-        loops = innermost_loops((tmp_path / "core.s").read_text(), function)
-        hottest = max(loops, key=lambda loop: loop.count(instruction))
-        assert hottest.count(instruction) in (per_step, 2 * per_step, 4 * per_step), hottest
-        assert not STACK.search(hottest), hottest
+        loops = list(innermost_loops((tmp_path / "core.s").read_text(), function))
+        most = max(loop.count(instruction) for loop in loops)
+        assert most in (per_step, 2 * per_step, 4 * per_step), loops
+        for loop in loops:  # a whole tile has one for each layout of its left operand
+            assert loop.count(instruction) < most or not STACK.search(loop), loop

@@ -53,6 +53,8 @@ static void check_products(const Precision *precision) {
         check_product(precision, TILE_ROWS + 3, 2 * deep - 1, wide + 3, variant | ADDS);
         check_product(precision, 2 * TILE_ROWS, 2 * deep + 1, 19, variant | ADDS | IN_PLACE);
     }
+    check_product(precision, TILE_ROWS + 1, deep, WIDE_BLOCK_WORDS / BLOCK_DEPTH, LEFT_TRANSPOSED);
+    check_product(precision, TILE_ROWS + 2, 2 * deep - 1, WIDE_BLOCK_WORDS / BLOCK_DEPTH + 3, LEFT_TRANSPOSED | ADDS);
 }
 
 static void products_match_a_plain_loop_on_operands_rounded_to_their_precision(void) {

@@ -1,6 +1,6 @@
 // Trains on what stdin holds and writes the results to stdout, for a core that Python cannot load.
 //
-// In: a SwarmTraining, any frozen weights, the weights, then any number of steps, each a learning rate, inputs and targets.
+// In: a SwarmTraining, any frozen weights, the weights, then steps, each a learning rate, inputs and targets.
 // Out: the first step's loss and gradients, then the last weights.
 #include <stdio.h>
 #include <stdlib.h>

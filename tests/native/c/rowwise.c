@@ -110,7 +110,7 @@ static void cross_entropy_matches_a_plain_loop(void) {
         EACH_ENTRY(logits, r, c) sum += exp(AT(logits, r, c));
         EACH_ENTRY(logits, r, c) AT(expected, r, c) = (float)(0.5 * (exp(AT(logits, r, c)) / sum - (c == target)));
         float plain_loss = (float)(log(sum) - logits.data[target]);
-        float loss = cross_entropy(logits.data, count, target, 0.5f);
+        float loss = cross_entropy(logits.data, count, target, 0.5f, logits.data);
         EXPECT_CLOSE(dense(&loss, 1, 1), dense(&plain_loss, 1, 1), 1e-6);
         EXPECT_CLOSE(logits, expected, 1e-6);
         end_case();
