@@ -16,21 +16,30 @@ SETTINGS = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_AUTH_MODE": "disabled",
+    "RAY_health_check_failure_threshold": "100",
 }
+# Left to choose these, Ray's agents must do so within seconds, which a busy machine does not allow.
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
-def main(folder):
-    import ray
-    from ray._private import node, ray_constants
+def main(folder, *ports):
+    from ray._private import node, parameter, ray_constants
 
     assert not ray_constants.ENABLE_RAY_CLUSTER and node.Node.start_api_server
     node.Node.start_api_server = lambda *_, **__: None
-    cluster = ray.init(
-        "local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 * 2**20, _temp_dir=folder
+    settings = parameter.RayParams(
+        num_cpus=2,
+        num_gpus=0,
+        object_store_memory=80 * 2**20,
+        temp_dir=folder,
+        no_monitor=True,
+        include_log_monitor=False,
+        **dict(zip(AGENT_PORTS, map(int, ports), strict=True)),
     )
-    print("\naddress", cluster.address_info["gcs_address"], flush=True)
+    head = node.Node(settings, head=True, spawn_reaper=False)
+    print("\naddress", head.gcs_address, flush=True)
     threading.Event().wait()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

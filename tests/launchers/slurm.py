@@ -5,8 +5,9 @@ import pwd
 import secrets
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import psutil
 import pytest
 
 from tests.commands import wait_for
@@ -66,6 +67,7 @@ def slurm_cluster(folder):
     munged = [program("munged", "munge"), "--foreground", "--force", f"--socket={folder}/munge.socket", *files]
     with ExitStack() as stack:
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        stack.callback(_end_step_daemons, folder)
         daemons = [stack.enter_context(daemon(munged, folder / "munged.txt"))]
         wait_for((folder / "munge.socket").exists)
         for name, options in (("slurmctld", []), ("slurmd", ["-N", "box"])):
@@ -78,3 +80,13 @@ def slurm_cluster(folder):
         wait_for(is_ready)
         assert all(address.startswith("127.") for each in daemons for address in addresses_listened_on(each))
         yield
+
+
+def _end_step_daemons(folder):
+    """They leave slurmd's family, and would wait for ever to report to it. Ours have its log open."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.name() == "slurmstepd" and f"{folder}/slurmd.log" in (
+                each.path for each in process.open_files()
+            ):
+                process.kill()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.commands import is_gone, wait_for
 from tests.launchers import nodes, ray_head
-from tests.launchers.daemons import addresses_listened_on, daemon, short_folder
+from tests.launchers.daemons import addresses_listened_on, daemon, free_ports, short_folder
 from tests.launchers.nodes import joins
 
 pytestmark = pytest.mark.slow
@@ -22,23 +22,15 @@ def ray_folder(hub, home, monkeypatch):
     for name, value in ray_head.SETTINGS.items():
         monkeypatch.setenv(name, value)
     without_token = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
-    for _ in range(3):  # on a busy machine, Ray gives up on its own agent
-        with short_folder() as folder:
-            log, command = folder / "head.txt", [sys.executable, "-P", ray_head.__file__, folder]
-            with daemon(command, log, env=without_token | {"HOME": str(folder)}, cwd=folder) as head:
-                if address := address_of(head, log):
-                    monkeypatch.setenv("RAY_ADDRESS", address)
-                    yield folder
-                    assert addresses_listened_on(head) == {"127.0.0.1"}
-                    return
-                said = log.read_text()
-    pytest.fail(said)
-
-
-def address_of(head, log):
-    wait_for(lambda: head.poll() is not None or "\naddress " in log.read_text())
-    found = re.search(r"\naddress (127.0.0.1:\d+)", log.read_text())
-    return found and found[1]
+    with short_folder() as folder:
+        log, ports = folder / "head.txt", map(str, free_ports(len(ray_head.AGENT_PORTS)))
+        command = [sys.executable, "-P", ray_head.__file__, folder, *ports]
+        with daemon(command, log, env=without_token | {"HOME": str(folder)}, cwd=folder) as head:
+            wait_for(lambda: head.poll() is not None or "\naddress " in log.read_text())
+            assert head.poll() is None, log.read_text()
+            monkeypatch.setenv("RAY_ADDRESS", re.search(r"\naddress (127.0.0.1:\d+)", log.read_text())[1])
+            yield folder
+            assert addresses_listened_on(head) == {"127.0.0.1"}
 
 
 def test_two_actors_train_and_one_that_is_killed_comes_back(hub, new_run, ray_folder, cli, tmp_path):

@@ -15,6 +15,7 @@ def run(order: str, archive: bytes) -> None:
     """submitit's own handlers ignore SIGTERM, and requeue before a node could hand in its work. These replace them."""
     keeper = Keeper(Order.from_json(order), archive, {})
     keeper.stop_on_signals(signal.SIGTERM, WARNING_SIGNAL)
+    signal.signal(signal.SIGCONT, signal.SIG_DFL)
     report = keeper.run()
     if keeper.was_signalled and report.state != "finished" and not keeper.slot.stop_file.exists():
         job = os.environ["SLURM_JOB_ID"]
