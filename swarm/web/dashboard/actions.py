@@ -91,19 +91,21 @@ class Actions:
             reason = say(language, "over_context", most=self._live(asked).run.context) if is_long else str(error)
             yield message, *shown(conversation.earlier), render(language, "failure", error=reason)
 
-    def boost(self, request: gr.Request) -> str:
+    def boost(self, request: gr.Request) -> Iterator[str]:
         """For anyone, since the GPU's time is the caller's own. `spaces` finds the request in this thread's context."""
         asked, booster = http_request(request), self._source.booster
         language, live = language_of(asked), self._live(asked)
-        if booster is None or live.node is None:
-            return render(language, "failure", error=say(language, "boost_needs_node"))
+        yield ""  # in place of the last try's report
         try:
+            if booster is None or live.node is None:
+                raise NoBoost("boost_needs_node")
             booster.boost(live.replica, self._access.visitor(asked))
         except NoBoost as refusal:
-            return render(language, "failure", error=f"{say(language, refusal.phrase)} {refusal.detail}")
+            yield render(language, "failure", error=f"{say(language, refusal.phrase)} {refusal.detail}")
         except SwarmError as error:
-            return render(language, "failure", error=str(error))
-        return render(language, "thanks")
+            yield render(language, "failure", error=str(error))
+        else:
+            yield render(language, "thanks")
 
     def merge(self, key: str | None, request: gr.Request) -> str:
         return self._steer(controls.merge, "merged", key, request)

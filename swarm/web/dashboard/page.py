@@ -72,7 +72,6 @@ class Page:
         report = gr.HTML(elem_id="boosted", js_on_load=None)
         # The booster turns a second caller away at once, where Gradio would have it wait.
         button.click(self._actions.boost, None, report, show_progress="hidden", concurrency_limit=None)
-        button.click(None, None, report, js="() => ''", api_visibility="private")
 
     def _add_generate(self) -> None:
         """A run that was trained on chats gets a conversation, and any other a text to continue."""
@@ -124,7 +123,9 @@ class Page:
         )
         stop_writing.click(None, cancels=[writing], api_visibility="private")
         stop_chatting.click(None, cancels=[chatting], api_visibility="private")
-        new_chat.click(self._start_over, None, [history, self._conversation, about], cancels=[chatting], **_UNSEEN)
+        # The page runs a click's listeners in turn. As one, it would clear first, and the stream would write again.
+        new_chat.click(None, cancels=[chatting], api_visibility="private")
+        new_chat.click(self._start_over, None, [history, self._conversation, about], **_UNSEEN)
 
     def _add_controls(self) -> None:
         self._rights = gr.HTML(elem_id="rights", js_on_load=None)
