@@ -1,5 +1,6 @@
 """Printing. Results go to stdout and everything else to stderr. Text from users and stores is never markup."""
 
+import json
 import logging
 import re
 import time
@@ -21,7 +22,10 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # lone surr
 
 
 def show_json(result: object) -> None:
-    print(to_json(result).decode())
+    try:
+        print(to_json(result).decode())
+    except ValueError:  # a file name that is not Unicode, which only the slower encoder can escape
+        print(json.dumps(result, default=vars))
 
 
 def show_mistake(error: Exception) -> None:

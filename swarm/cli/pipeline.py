@@ -1,16 +1,14 @@
 """`swarm pipeline run`, `status` and `cancel`."""
 
-import json
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import swarm
 from swarm.cli import options
-from swarm.cli.output import err, harmless, out, show_long_table
+from swarm.cli.output import err, harmless, out, show_json, show_long_table
 from swarm.cli.queue import interrupt_on_signals, progress_and_loss
 
 if TYPE_CHECKING:
@@ -71,7 +69,7 @@ def stage() -> None:
 
 def _show(result: "PipelineStatus", as_json: bool) -> None:
     if as_json:
-        print(json.dumps(asdict(result)))
+        show_json(result)
         return
     rows = [
         (

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from swarm.errors import SwarmError
-from swarm.jobs import processes, reports
-from swarm.jobs.job import Attempt
+from swarm.jobs import reports
+from swarm.jobs.job import MARK_VARIABLE, Attempt
 
 # They say which programs and settings the command means. The rest comes from the scheduler's environment.
 _STORED = (
@@ -56,7 +56,7 @@ def environment_to_run(job: int, attempt: Attempt, report_file: Path) -> dict[st
         "SWARM_JOB_CPUS": str(max(1, attempt.cpus)),
         **({"SWARM_JOB_MEMORY": str(memory)} if memory else {}),
         reports.VARIABLE: str(report_file),
-        processes.MARK_VARIABLE: attempt.trace.mark,
+        MARK_VARIABLE: attempt.trace.mark,
     }
     if home := os.environ.get("SWARM_HOME"):  # a relative one would mean another place in the job's folder
         granted["SWARM_HOME"] = str(Path(home).expanduser().absolute())

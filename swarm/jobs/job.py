@@ -9,6 +9,7 @@ Report = dict[str, Any]  # what a job says of itself: see `reports`
 
 ACTIVE = ("queued", "running")
 GRACE_SECONDS = 180.0
+MARK_VARIABLE = "SWARM_JOB_MARK"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,6 @@ class Job:
     exit_code: int | None  # of the last attempt; 128 + N after signal N
     attempts: int
     note: str | None  # why it waits, or why it ended as it did
-    command: list[str]
-    folder: str
-    commit: str | None
-    after: list[int]
     cpus: int
     gpus: int
     memory: int
@@ -56,6 +53,10 @@ class Job:
     started_at: float | None
     ended_at: float | None
     address: str | None  # of a service that is up
+    command: list[str]
+    folder: str
+    commit: str | None
+    after: list[int]
     report: Report
 
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from swarm.jobs.job import Trace
+from swarm.jobs.job import MARK_VARIABLE, Trace
 
-MARK_VARIABLE = "SWARM_JOB_MARK"
 _POLL_SECONDS = 0.1
 
 

@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import sqlite3
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields
@@ -13,8 +12,8 @@ from swarm.jobs.job import Attempt, Job, Outcome, Report, Request, Stop, Terms, 
 from swarm.jobs.reports import read_report
 
 _CHOSEN = "id IN (SELECT value FROM json_each(?))"
-_LISTED = """launch, report, id, name, state, priority, exit_code, attempts, note, coalesce(held_cpus, cpus) AS cpus,
-    gpus, memory, added_at, started_at, ended_at, address"""
+_LISTED = """launch, coalesce(report, '{}'), id, name, state, priority, exit_code, attempts, note,
+    coalesce(held_cpus, cpus), gpus, memory, added_at, started_at, ended_at, address"""  # the last in Job's order
 WAITING_FOR = """WITH RECURSIVE later (id) AS (
         SELECT job FROM needs WHERE needs IN (SELECT value FROM json_each(?))
         UNION SELECT job FROM needs JOIN later ON needs.needs = later.id JOIN jobs USING (id) WHERE state = 'queued'
@@ -23,18 +22,18 @@ WAITING_FOR = """WITH RECURSIVE later (id) AS (
 
 def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
     query = f"SELECT {_LISTED} FROM jobs WHERE {'TRUE' if ids is None else _CHOSEN} ORDER BY id"
-    jobs = [_job(db, row) for row in db.execute(query, [] if ids is None else [json.dumps(list(ids))]).fetchall()]
+    rows = db.execute(query, [] if ids is None else [json.dumps(list(ids))]).fetchall()
+    # One parse for a whole column is several times quicker than one for each row.
+    launches, reports = (json.loads(f"[{','.join([row[column] for row in rows])}]") for column in (0, 1))
+    jobs = []
+    for row, launch, report in zip(rows, launches, reports, strict=True):
+        values = (*row[2:], launch["command"], launch["folder"], launch["commit"], launch["after"], report)
+        jobs.append(job := Job(*values))
+        if job.state == "running":
+            job.report = read_report(db.report_file(job.id)) or job.report
     if ids and (missing := set(ids) - {job.id for job in jobs}):
         raise SwarmError(f"There is no job {min(missing)}. `swarm queue list` shows the jobs and their ids.")
     return jobs
-
-
-def _job(db: Database, row: sqlite3.Row) -> Job:
-    values = dict(zip(row.keys(), row, strict=True))
-    live = read_report(db.report_file(values["id"])) if values["state"] == "running" else None
-    values["report"] = live or (json.loads(values["report"]) if values["report"] else {})
-    launch = json.loads(values.pop("launch"))
-    return Job(**values, **launch)
 
 
 def ids_where(db: Database, condition: str) -> set[int]:

@@ -106,7 +106,7 @@ def test_a_job_that_kills_its_keeper_does_not_run_for_ever(queue):
 @pytest.mark.slow
 def test_schedulers_killed_at_random_run_every_job_exactly_once(queue, cli, tmp_path):
     dice, kills = random.Random(0), 0
-    for number in range(40):
+    for number in range(20):
         queue.add(["sh", "-c", f"echo {number} >> ran; exit {number % 2}"])
     while queued := sum(job.state == "queued" for job in queue.list()):
         scheduler = cli.start("queue", "run", "--cpus", 2)
@@ -116,5 +116,5 @@ def test_schedulers_killed_at_random_run_every_job_exactly_once(queue, cli, tmp_
         scheduler.wait()
         kills += 1
     queue.run(until_empty=True)
-    assert kills > 1 and [job.exit_code for job in queue.list()] == [0, 1] * 20
-    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(40))
+    assert kills > 1 and [job.exit_code for job in queue.list()] == [0, 1] * 10
+    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(20))

@@ -37,10 +37,8 @@ def test_each_stage_finds_its_data_and_model_in_those_before_it(tmp_path):
 
 
 def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
-    clean = tasks_of(
-        tmp_path,
-        '[stages.train]\nmodel = "tiny"\ntokens = 2_000_000\n[stages.gate]\nkind = "eval"\nneeds = ["train"]\nmax_loss = 2.5',
-    )
+    gate = '[stages.gate]\nkind = "eval"\nneeds = ["train"]\nmax_loss = 2.5'
+    clean = tasks_of(tmp_path, f'[stages.train]\nmodel = "tiny"\ntokens = 2_000_000\n{gate}')
     typed = '\ufeff[Stages.train]\r\nmodel = "Tiny"\r\ntokens = "2m"\r\n\r\n'
     typed += '[Stages.gate]\r\nKind = "Evaluate "\r\nNEEDS = "Train"\r\nmax-loss = "2.5"'
     assert tasks_of(tmp_path, typed) == clean

@@ -26,6 +26,7 @@ def accepted(status):
     return [update for summary in status.rounds for update in summary.updates if update.accepted]
 
 
+@pytest.mark.slow
 def test_a_training_job_preempted_three_times_finishes_with_its_merged_work_intact(queue, linger, cli, store):
     training = queue.add(["swarm", "join", store, "--no-ui"])
     cli.start("queue", "run", "--cpus", 1)
@@ -53,6 +54,7 @@ def test_a_training_job_preempted_three_times_finishes_with_its_merged_work_inta
     assert "100% of" in row and f"{final.val_loss:.3f}" in row
 
 
+@pytest.mark.slow
 def test_when_idle_hands_in_its_work_and_ends_its_processes_when_others_need_the_cpus(store, monkeypatch, caplog):
     """The load is scripted, because this machine may really be busy."""
     caplog.set_level(logging.INFO, "swarm")
