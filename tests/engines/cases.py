@@ -67,8 +67,9 @@ CASES = {
 }
 LORA_CASES = {
     "odd, rank 3": replace(CASES["odd"], lora=Lora(3, 5.0)),
-    "wide heads, rank 1": replace(CASES["wide heads"], lora=Lora(1, 0.5)),
+    "wide heads, rank 16": replace(CASES["wide heads"], lora=Lora(16, 32.0)),
     # The rank is more than a tile, and more than the model's width.
     "long, rank 35": replace(CASES["long"], lora=Lora(35, 16.0)),
-    "large, rank 16": replace(CASES["large"], lora=Lora(16, 32.0)),
+    # Not on a narrow model: in bf16, one gradient near zero would decide the error of so small a tensor.
+    "large, rank 1": replace(CASES["large"], lora=Lora(1, 0.5)),
 }

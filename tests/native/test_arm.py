@@ -19,7 +19,7 @@ def test_neon_trains_as_transformers_does(tmp_path):
     for case, kind in [
         (CASES["odd"], "adamw"),
         (CASES["wide heads"], "muon"),
-        (LORA_CASES["wide heads, rank 1"], "adamw"),
+        (LORA_CASES["wide heads, rank 16"], "adamw"),
     ]:
         optimizer, frozen = OPTIMIZERS[kind], _frozen(core, case.lora, case.frozen())
         training = _training(core, case.shape, optimizer, case.length, case.rows, case.lora, frozen)
