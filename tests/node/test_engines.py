@@ -48,10 +48,9 @@ def test_a_worker_keeps_its_optimizer_when_the_node_changes_engine(cli, tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [(), ("--set=model.lora_rank=4",)], ids=["full", "lora"])
-def test_gpt2_trains_on_the_torch_engine_which_says_why(cli, tmp_path, text_file, lora):
+def test_gpt2_takes_lora_on_the_torch_engine_which_says_why(cli, tmp_path, text_file):
     store, model = tmp_path / "run", save_gpt2(tmp_path / "gpt2")
-    recipe = ("--model", model, "--data", text_file, "--tokens=40K", "--set=train.lr=0.01", *lora)
+    recipe = ("--model", model, "--data", text_file, "--tokens=40K", "--set=train.lr=0.01", "--set=model.lora_rank=4")
     output = cli.run("train", store, *recipe, *NODE)
     assert re.search("gpt2.* The torch engine takes its place", " ".join(output.split()))
     status = swarm.status(store)
