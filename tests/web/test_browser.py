@@ -199,6 +199,12 @@ def test_a_chat_streams_keeps_its_history_stops_and_starts_over(dashboard, visit
     press(page, "Send")
     expect(turns).to_have_text([MARKUP, MARKUP, "Go", re.compile("Yes( on)+"), "Next", "Yes"])
     assert [text.strip() for text in read[-1]] == turns.all_inner_texts()[:-1]
+    page.set_viewport_size({"width": 1000, "height": 400})
+    page.evaluate("scrollTo(0, 0)")
+    expect(turns.last).to_be_in_viewport()  # the box is too small for them all now
+    expect(turns.first).not_to_be_in_viewport()
+    turns.first.scroll_into_view_if_needed()
+    expect(turns.first).to_be_in_viewport()
 
     for message in ("Go", "Again"):  # the first is left in the middle of its answer
         press(page, "New chat")

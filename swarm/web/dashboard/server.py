@@ -77,6 +77,7 @@ def _launch(source: Source, host: str, port: int | None, stack: ExitStack) -> st
         footer_links=[],
         prevent_thread_lock=True,
         quiet=True,
+        _frontend=False,  # or it fetches the page, and gives up for good if a busy machine takes over 3 s
         # Each of these could be turned on by the environment.
         share=False,
         inline=False,
