@@ -11,7 +11,6 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
-import swarm
 from swarm.api.stages.task import VARIABLE, Task
 from swarm.errors import SwarmError
 from swarm.files import write_whole
@@ -74,8 +73,10 @@ def _prepare(task: Task) -> None:
 
 
 def _train(task: Task) -> None:
+    from swarm.api.training import train
+
     options = task.options
-    status = swarm.train(
+    status = train(
         options["store"],
         settings=options["keys"],
         device=options["device"],
@@ -89,7 +90,9 @@ def _train(task: Task) -> None:
 
 
 def _evaluate(task: Task) -> None:
-    result = asdict(swarm.evaluate(task.options["store"], settings=task.options["keys"]))
+    from swarm.api.evaluation import evaluate
+
+    result = asdict(evaluate(task.options["store"], settings=task.options["keys"]))
     write_whole(Path(task.output, _RESULT_FILE), json.dumps(result).encode())
     tell_queue(val_loss=result["loss"], bits_per_byte=result["bits_per_byte"])
     log.info("Round %d: %s.", result["round"], _scores(result))
@@ -102,8 +105,10 @@ def _evaluate(task: Task) -> None:
 
 
 def _export(task: Task) -> None:
+    from swarm.api.exporting import export
+
     options = task.options
-    log.info("Wrote %s.", swarm.export(options["store"], task.output, round=options["round"], format=options["format"]))
+    log.info("Wrote %s.", export(options["store"], task.output, round=options["round"], format=options["format"]))
 
 
 def _copy(task: Task) -> None:
