@@ -7,6 +7,7 @@ The GPU is the CPU, for a second. A caller's token is the number of seconds that
 
 import dataclasses
 import multiprocessing
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -60,6 +61,7 @@ def _charge(duration):
 
 
 def _work(task, pipe):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the real one too ends quietly
     while True:
         burst = dataclasses.replace(pipe.recv(), device="cpu", seconds=1)
         with ThreadPoolExecutor() as thread:
