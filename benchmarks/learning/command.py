@@ -1,27 +1,30 @@
-"""`swarm train` as users run it, with its dashboard, in real time. The clock runs from the command's start to its exit."""
+"""`swarm train` as users run it, with its dashboard, timed from the command's start to its exit."""
 
-import os
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 
 from benchmarks.learning.trial import Curve, Trial
 from swarm.run.replica import Replica
 
 
+def timed_lines(*arguments: str) -> Iterator[tuple[float, str]]:
+    """What a `swarm` command prints, with the seconds since its start."""
+    command, started = [sys.executable, "-u", "-m", "swarm", *arguments], time.monotonic()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout:
+            yield time.monotonic() - started, line
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+
+
 def swarm_train(trial: Trial, workers: int) -> Curve:
-    command = [sys.executable, "-m", "swarm", "train", trial.run.store.address, "--workers", str(workers)]
-    command += ["--workdir", str(trial.folder / "work")]
     started, round_ends = time.monotonic(), {0: 0.0}
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | {"PYTHONUNBUFFERED": "1"}
-    ) as node:
-        for line in node.stdout:
-            if found := re.search(r"Round (\d+):", line):
-                round_ends[int(found[1])] = time.monotonic() - started
-    if node.returncode:
-        raise subprocess.CalledProcessError(node.returncode, command)
-    replica = Replica(trial.run)
-    round_ends[replica.head.record.round] = time.monotonic() - started
-    return trial.curve_of(replica, round_ends)
+    options = ["--workers", str(workers), "--workdir", str(trial.folder / "work")]
+    for seconds, line in timed_lines("train", trial.run.store.address, *options):
+        if found := re.search(r"Round (\d+):", line):
+            round_ends[int(found[1])] = seconds
+    elapsed, replica = time.monotonic() - started, Replica(trial.run)
+    return trial.curve_of(replica, round_ends | {replica.head.record.round: elapsed})
