@@ -132,10 +132,11 @@ class _UnrepeatingNotifier(Notifier):
 
     _last: tuple[str, str] | None = None
 
-    def send(self, event: str, text: str) -> None:
-        if event != "failed" or (event, text) != self._last:
-            self._last = event, text
-            super().send(event, text)
+    def send(self, event: str, text: str) -> bool:
+        if event == "failed" and (event, text) == self._last:
+            return True
+        self._last = event, text
+        return super().send(event, text)
 
 
 def _setting(name: str) -> str | None:
