@@ -108,10 +108,6 @@ class ChatFormat:
         return len(before) if found else max((name.end() for name in _ALIAS.finditer(turn)), default=0)
 
 
-def render_chat(codec: TextCodec, messages: Sequence[Message]) -> list[int]:
-    return ChatFormat(codec).prompt(messages)
-
-
 def _marked(answer: str) -> str:
     """The marks go inside the outer spaces, which many templates trim."""
     start = len(answer) - len(answer.lstrip())

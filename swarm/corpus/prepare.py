@@ -10,8 +10,6 @@ from pathlib import Path
 from swarm.corpus.loading import load_tokenizer
 from swarm.corpus.packing import TextRows, rows_in_order
 from swarm.corpus.progress import Progress
-from swarm.corpus.readers.file import format_suffix
-from swarm.corpus.readers.formats import TOKEN_SUFFIXES
 from swarm.corpus.shards import Shard, TokenType, stored_dtype
 from swarm.corpus.sources import Skipped, Sources
 from swarm.corpus.spec import TokenizerSpec
@@ -44,21 +42,19 @@ class Corpus:
     truncated: int
     warnings: list[str]
 
-    @property
-    def tokenizer_json(self) -> bytes:
-        return self.tokenizer.tokenizer_json
-
 
 @dataclass
 class _Tally:
     text_bytes: int = 0
     truncated: int = 0
     unanswered: int = 0
+    unknown: int = 0
 
     def add(self, encoded: Encoded) -> Encoded:
         self.text_bytes += encoded.text_bytes
         self.truncated += encoded.truncated
         self.unanswered += encoded.unanswered
+        self.unknown += encoded.unknown
         return encoded
 
 
@@ -123,12 +119,6 @@ def prepare_corpus(
         truncated=tally.truncated,
         warnings=_warnings(found, tally, seq_len),
     )
-
-
-def holds_chats(settings: DataSettings) -> bool:
-    """Judged by the first records of each file."""
-    paths = tuple(name for name in settings.sources if format_suffix(name) not in TOKEN_SUFFIXES)
-    return bool(paths) and Sources(settings.model_copy(update={"sources": paths})).has_chats
 
 
 def stream_tokens(settings: DataSettings, *, codec: TextCodec, seq_len: int) -> Iterator[Tokens]:
@@ -230,6 +220,11 @@ def _warnings(found: Sources, tally: _Tally, seq_len: int) -> list[str]:
         warnings.append(f"{len(found.skipped):,} file(s) were passed over. `swarm data` shows which, and why.")
     if empty := sum(reader.empty_records for reader in found.files.values()):
         warnings.append(f"{empty:,} record(s) with no text or no answer were left out. `swarm data` shows where.")
+    if tally.unknown:
+        warnings.append(
+            f"The tokenizer cannot spell some of the text, and put its unknown token in {tally.unknown:,} place(s). "
+            "Choose a model or a data.tokenizer that knows this script."
+        )
     if tally.truncated:
         lost = f", and {tally.unanswered:,} of them left out as no answer remained" if tally.unanswered else ""
         warnings.append(

@@ -107,6 +107,11 @@ class TextCodec:
         return max(map(len, self._spellings))
 
     @cached_property
+    def unknown_tokens(self) -> list[int]:
+        """What stands for a character that the vocabulary lacks. One that can spell any bytes has none."""
+        return sorted(set(self.special_ids.values()).intersection(self.encode_literally(["\U0002a6d6"])[0]))
+
+    @cached_property
     def literal_tokenizer(self) -> Tokenizer:
         return literal_twin(self._tokenizer)
 

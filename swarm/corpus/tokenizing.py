@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain
 
@@ -30,6 +30,7 @@ class Encoded:
     chats: list[Tokens] = field(default_factory=list)  # at most seq_len long, with unscored tokens as ~id
     truncated: int = 0
     unanswered: int = 0  # truncated before their first answer, and so left out
+    unknown: int = 0  # tokens that stand for text which the tokenizer cannot spell
 
 
 @dataclass
@@ -47,6 +48,7 @@ class _Group:
 class Encoder:
     def __init__(self, codec: TextCodec, seq_len: int) -> None:
         self._codec, self._seq_len = codec, seq_len
+        self._unknown_tokens = [token for token in codec.unknown_tokens if token != codec.end_of_text]
         lead_ins = list(zip(_LEAD_INS, codec.encode_literally(list(_LEAD_INS)), strict=True))
         first, space, comma, *joined = codec.encode_literally(["a", " b", ",", "a b", "a,"])
         self._lead_ins = [] if joined == [first + space, first + comma] else lead_ins
@@ -100,13 +102,13 @@ class Encoder:
 
     def _encode_group(self, group: _Group) -> Encoded:
         text_bytes = sum(len(text.encode()) for text, _ in group.pieces) + group.chat_bytes
-        encoded = Encoded(text_bytes, np.fromiter(chain.from_iterable(self._encode_pieces(group.pieces)), np.int32))
-        if not group.chats:
-            return encoded
-        whole = self._chat_format.encode(group.chats)
+        tokens = np.fromiter(chain.from_iterable(self._encode_pieces(group.pieces)), np.int32)
+        whole = self._chat_format.encode(group.chats) if group.chats else []
         kept = [chat[: self._seq_len].copy() for chat in whole if chat[: self._seq_len].max(initial=-1) >= 0]
         truncated = sum(len(chat) > self._seq_len for chat in whole)
-        return replace(encoded, chats=kept, truncated=truncated, unanswered=len(whole) - len(kept))
+        read = np.concatenate([tokens, *kept])
+        unknown = int(np.isin(np.maximum(read, ~read), self._unknown_tokens).sum())
+        return Encoded(text_bytes, tokens, kept, truncated, len(whole) - len(kept), unknown)
 
     def _encode_pieces(self, pieces: list[tuple[str, bool]]) -> Iterator[list[int]]:
         codec = self._codec

@@ -1,7 +1,6 @@
 """The `data` keys of a recipe."""
 
 import codecs
-import io
 from pathlib import PurePath
 from typing import Annotated
 
@@ -12,8 +11,8 @@ from swarm.recipe.fields import Section
 
 def _encoding(name: str) -> str:
     try:
-        io.TextIOWrapper(io.BytesIO(), encoding=name)
-    except LookupError:
+        b"a".decode(name, "replace")
+    except (LookupError, ValueError):
         raise ValueError("should be a text encoding such as utf-8, utf-16, latin-1 or gb18030") from None
     return codecs.lookup(name).name
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from swarm.corpus import splitting
 from swarm.corpus.batches import Batches, scoring_batch
-from swarm.corpus.chat import ChatFormat, Message, render_chat
+from swarm.corpus.chat import ChatFormat, Message
 from swarm.corpus.documents import Chat
-from swarm.corpus.prepare import holds_chats, prepare_corpus, stream_tokens
+from swarm.corpus.prepare import prepare_corpus, stream_tokens
 from swarm.corpus.shards import decode_shard
 from swarm.corpus.templates import CHATML, PLAIN
 from swarm.corpus.tokenizer import TextCodec
@@ -70,7 +70,7 @@ def test_a_chat_gets_the_ids_of_transformers_and_only_its_answers_are_scored(spe
     assert ids == apply(MESSAGES)
     assert codec.decode(scored) == answers
     assert scored[-1] in form.stop_tokens
-    assert render_chat(codec, MESSAGES[:-1]) == apply(MESSAGES[:-1], add_generation_prompt=True)
+    assert form.prompt(MESSAGES[:-1]) == apply(MESSAGES[:-1], add_generation_prompt=True)
 
 
 @pytest.mark.parametrize("family", ["ours", "gpt2", "llama2"])
@@ -180,9 +180,7 @@ def test_text_among_chats_is_scored_whole_but_for_the_first_token_of_each_row(sp
 
 
 def test_chats_are_evaluated_in_rows_that_start_at_an_example(codec):
-    write({"a.jsonl": json_lines(exchanges(30)), "a.txt": "text"})
-    assert holds_chats(DataSettings(sources=["a.jsonl"]))
-    assert not holds_chats(DataSettings(sources=["a.txt"]))
+    write({"a.jsonl": json_lines(exchanges(30))})
     tokens = np.concatenate(list(stream_tokens(DataSettings(sources=["a.jsonl"]), codec=codec, seq_len=96)))
     batch = scoring_batch(tokens, 96)
     assert answers_in(batch, codec) == Counter(record["output"] for record in exchanges(30))

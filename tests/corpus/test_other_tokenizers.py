@@ -1,6 +1,7 @@
 """Tokenizers that we did not train."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,12 +9,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
 from swarm.corpus.loading import load_tokenizer
+from swarm.corpus.prepare import prepare_corpus
 from swarm.corpus.tokenizer import TextCodec
 from swarm.corpus.tokenizing import Encoder
 from swarm.errors import SwarmError
+from swarm.recipe.data import DataSettings
 from tests.corpus.files import write
 from tests.corpus.texts import awkward_text, chinese, english
 
@@ -72,6 +75,16 @@ def test_a_word_that_must_be_cut_gains_no_space(codecs):
     codec, text = codecs["llama2"], "lk" * 40_000
     tokens = np.concatenate([part.text for part in Encoder(codec, 32).encode([[text]])])
     assert codec.decode(tokens[1:-1]) == text
+
+
+@pytest.mark.parametrize(("text", "places"), [("ab" * 50, []), ("ab山" * 40, ["40"])])
+def test_text_that_a_tokenizer_cannot_spell_is_counted(text, places, in_empty_folder):
+    tokenizer = Tokenizer(models.BPE({"<unk>": 0, "</s>": 1, "a": 2, "b": 3}, [], unk_token="<unk>"))
+    tokenizer.add_special_tokens(["<unk>", "</s>"])
+    write({"letters.json": tokenizer.to_str(), "a.txt": text})
+    settings = DataSettings(sources=["a.txt"], tokenizer="letters.json")
+    corpus = prepare_corpus(settings, vocab_size=4, seq_len=8, seed=0, folder=Path("out"), progress=lambda _: None)
+    assert re.findall(r"unknown token in (\d+)", " ".join(corpus.warnings)) == places
 
 
 def test_a_folder_gives_what_transformers_finds_in_it(tokenizer_json, in_empty_folder):

@@ -41,7 +41,7 @@ def test_every_token_of_every_document_lands_in_exactly_one_shard(tmp_path, monk
     monkeypatch.setattr(splitting, "SHARD_TOKENS", 20_000)
     texts, lines = [english(40_000), chinese(40_000), "short"], []
     corpus = build(tmp_path, texts, progress=lines.append)
-    codec = TextCodec(corpus.tokenizer_json)
+    codec = TextCodec(corpus.tokenizer)
     shards = [*corpus.shards, corpus.held_out]
     assert len(corpus.shards) > 2
     assert Counter(np.concatenate([load(tmp_path, shard) for shard in shards]).tolist()) == Counter(

@@ -102,6 +102,12 @@ def test_a_table_is_found_under_a_title_with_any_separator(separator, header, ab
         table(["text"], ";"),
         table(["sentence"], ";"),
         table().replace("1,", "id,text,label\n1,"),
+        table().replace("1,", '\ufeff"id","text","label"\n1,'),
+        "# " + table(),
+        "# " + table(("id", "review", "label")),
+        table(("0", "1", "2")),
+        table(("2023", "review", "2024")),
+        table(separator="\t").replace("\tpos", "\t0"),
     ],
 )
 def test_other_ways_to_save_a_table(content):
@@ -126,11 +132,21 @@ def test_other_ways_to_save_a_table(content):
             'text\tn\n"Go" he said\t1\n"never closed\t2\n5" nail\t3\n',
             ['"Go" he said', '"never closed', '5" nail'],
         ),
+        ("a.tsv", 'text\tn\n"Hello.\t1\n\nI am here.\t2\nAre you?"\t3\n', ['"Hello.', "I am here.", 'Are you?"']),
+        ("a.tsv", 'n\ttext\n1\t"Hello.\n2\tAre you?"\n', ['"Hello.', 'Are you?"']),
     ],
 )
 def test_values_are_not_taken_for_headers_separators_or_quotes(name, content, texts):
     write({name: content})
     assert read(name) == texts
+
+
+@pytest.mark.parametrize("key", ["Text", "content", "review"])
+def test_a_list_inside_a_record_is_not_taken_for_the_records(key):
+    records = [{key: cell, "items": ["soap", "tea"]} for cell in TEXTS]
+    write({"a.jsonl": json_lines(records), "lines.json": json_lines(records), "one.json": json.dumps(records[0])})
+    assert read("a.jsonl") == read("lines.json") == TEXTS
+    assert read("one.json", text_column=key) == TEXTS[:1]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +155,12 @@ def test_values_are_not_taken_for_headers_separators_or_quotes(name, content, te
         ("a.csv", "\ntitle,story\nThe old red barn,It stood on a hill\n", r"line 2: .*'title' or 'story'.*text_column"),
         ("a.jsonl", '{"text": "a", "Text": "b"}', r"line 1: .*'text' or 'Text'.*text_column"),
         ("a.csv", "ham,See you at the station at noon.\nspam,Win a prize today!\n", "line 1: .*Add a header"),
+        ("a.csv", "1,Great product\n0,It broke after one day\n", "line 1: .*Add a header"),
+        ("a.csv", "ham,See you\nspam,Win a prize now\nham,I will be late\n", "line 1: .*Add a header"),
+        ("a.csv", "question,answer\nWhat is two and two?,4\n", r"line 1: .*'question' or 'answer'.*text_column"),
+        ("a.jsonl", '{"input": "Name the capital of Peru", "output": "Lima"}', "line 1: .*'input' or 'output'"),
+        ("a.jsonl", json.dumps(dict.fromkeys("ab", [{"role": "user", "content": "c"}])), "line 1: .*'a' or 'b'"),  # noqa: RUF024
+        ("a.parquet", parquet([{"title": "The old red barn", "text": b"x"}]), "row 1: there should be text"),
         ("a.csv", 'text,n\n"a\nb",1\nc, d,2\n', "line 4: the row has 3 cell"),
         ("a.csv", "review,n\nc, d,2\ne, f,3\n", "line 2: the row has 3 cell"),
         ("a.csv", "text,n\na,1\nb\n", "line 3: the row has 1 cell"),
@@ -201,6 +223,8 @@ ALPACA = {"instruction": "Add these.", "input": "1 2", "output": "3"}
         ALPACA,
         ALPACA | {"output": 3, "text": "the same, already in a template"},
         {"prompt": EXCHANGE[0][1], "completion": "3"},
+        {"instruction": None, "prompt": EXCHANGE[0][1], "input": float("nan"), "output": "", "response": "3"},
+        {"messages": OPENAI, "documents": [{"text": "not the record"}]},
     ],
 )
 def test_each_form_of_chat_gives_the_same_messages(record):
@@ -208,10 +232,27 @@ def test_each_form_of_chat_gives_the_same_messages(record):
     assert read("a.jsonl", "a.json", "one.json") == [EXCHANGE] * 5
 
 
+@pytest.mark.parametrize("key", ["messages", "Dialog"])
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_list_of_messages_is_a_chat_under_any_name_and_in_any_cell(key, is_named):
+    record = {"title": "A talk about sums", "system": "Be brief.", key: OPENAI}
+    cells = io.StringIO()
+    csv.writer(cells).writerows([record, (record | {key: json.dumps(OPENAI, indent=2)}).values()])
+    write({"a.jsonl": json_lines([record]), "a.parquet": parquet([record]), "a.csv": cells.getvalue()})
+    found = read("a.jsonl", "a.parquet", "a.csv", text_column=key if is_named else None)
+    assert found == [[("system", "Be brief."), *EXCHANGE]] * 3
+
+
+def test_messages_that_are_in_no_list_are_not_taken_for_chats_of_one():
+    write({"a.jsonl": json_lines([{"role": "user", "content": cell} for cell in TEXTS])})
+    assert read("a.jsonl") == TEXTS
+
+
 def test_chats_come_from_tables_too_and_keep_their_system_message_and_history():
     write({"a.csv": "Instruction;Input;Output\nAdd these.;1 2;3\n", "a.parquet": parquet([{"messages": OPENAI}])})
     write({"b.json": json.dumps([ALPACA | {"system": "Be brief.", "history": [["Hi", "Hello"]]}])})
-    assert read("a.csv", "a.parquet") == [EXCHANGE] * 2
+    write({"b.parquet": parquet([ALPACA | {"output": 3}])})
+    assert read("a.csv", "a.parquet", "b.parquet") == [EXCHANGE] * 3
     assert read("b.json") == [[("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), *EXCHANGE]]
 
 

@@ -63,7 +63,7 @@ def test_ready_tokens_reach_the_shards_unchanged_beside_text(files, codec):
     stored = [decode_shard(s, Path("out", s.filename).read_bytes()) for s in (corpus.held_out, *corpus.shards)]
     expected = [*codec.encode("the river<|endoftext|>"), *np.frombuffer(files["nano.bin"], "<u2")]
     assert sorted(np.concatenate(stored)) == sorted(expected)
-    assert (corpus.documents, corpus.tokenizer_json) == (4, files["tokenizer.json"])
+    assert (corpus.documents, corpus.tokenizer.tokenizer_json) == (4, files["tokenizer.json"])
 
 
 @pytest.mark.parametrize(

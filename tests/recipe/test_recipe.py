@@ -72,6 +72,7 @@ def test_sources_in_a_file_are_relative_to_that_file(tmp_path):
         ("[model]\nhidden_size = 20", "even width"),
         ("[data]\nsources = [1]", "list of paths"),
         ('[data]\nencoding = "klingon"', "data.encoding is 'klingon'"),
+        ('[data]\nencoding = "idna"', "data.encoding is 'idna'"),
         (CLEAN.encode("utf-16"), "Save it as UTF-8"),
         pytest.param("#" * 2**21, "over 1 MB", id="huge"),
     ],

@@ -1,10 +1,13 @@
 """Chats in OpenAI's, ShareGPT's and Alpaca's forms. Records come with their keys in lower case."""
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from swarm.corpus.documents import Message
+from swarm.corpus.readers.columns import USUAL_NAMES, listed
 from swarm.errors import SwarmError
 
 LIST_KEYS = ("messages", "conversations", "conversation")
@@ -18,6 +21,8 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"), "assistant"),
 }
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
 class BadChat(SwarmError):
@@ -31,16 +36,26 @@ def is_message(value: object) -> bool:
     return keys >= {"role", "content"} or keys >= {"from", "value"}
 
 
-def parse_chat(record: Mapping[str, Any]) -> list[Message] | None:
-    """None if the record is not in the form of a chat."""
+def holds_messages(value: object) -> bool:
+    if isinstance(value, str):
+        return _LIST_OF_MESSAGES.match(value) is not None
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def parse_chat(record: Mapping[str, Any], key: str | None = None) -> list[Message] | None:
+    """None if the record is not in the form of a chat. `key` is where its messages are, if the user has said."""
     question, answer = _first_key(record, _QUESTION_KEYS), _first_key(record, _ANSWER_KEYS)
-    lists = [turns for key in LIST_KEYS if (turns := as_turns(record.get(key))) is not None]
+    lists = [turns for name in ([key] if key else LIST_KEYS) if (turns := _as_turns(record.get(name))) is not None]
     if lists:
         messages = parse_turns(lists[0])
     elif question and answer and isinstance(record[question], list) and isinstance(record[answer], list):
         messages = parse_turns(record[question] + record[answer])
     elif question and answer:
         messages = _parse_alpaca(record, question, answer)
+    elif record.keys().isdisjoint(USUAL_NAMES) and (keys := [name for name in record if holds_messages(record[name])]):
+        if len(keys) > 1:
+            raise BadChat(f"the chat could be in {listed(keys, 'or')} (data.text_column can name one)")
+        return parse_chat(record, keys[0])
     else:
         return None
     system = _first_key(record, _SYSTEM_KEYS)
@@ -49,9 +64,9 @@ def parse_chat(record: Mapping[str, Any]) -> list[Message] | None:
     return messages
 
 
-def as_turns(value: object) -> list[Any] | None:
+def _as_turns(value: object) -> list[Any] | None:
     """A list of messages, which a table holds as JSON in one cell."""
-    if isinstance(value, str) and value.lstrip().startswith("[{"):
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
@@ -96,10 +111,13 @@ def _text(value: object, what: str) -> str:
         return "".join(part["text"] for part in value)
     if value is None or isinstance(value, str):
         return value or ""
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes an empty cell
+        return ""
     if type(value) in (int, float):  # the answer to a sum
         return str(value)
     raise BadChat(f"{what} should be text, but is {value!r:.60}")
 
 
 def _first_key(record: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
-    return next((key for key in keys if key in record), None)
+    """One with a value, if there is any: in a table, every row has every key."""
+    return min((key for key in keys if key in record), key=lambda key: record[key] in (None, ""), default=None)

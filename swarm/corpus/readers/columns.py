@@ -9,6 +9,8 @@ from typing import Any
 from swarm.errors import SwarmError
 
 USUAL_NAMES = ("text", "content", "body")
+_QUESTION_NAMES = ("question", "input", "instruction", "prompt", "问题")
+_ANSWER_NAMES = ("answer", "output", "response", "completion", "答案", "回答")
 
 # Three words in a row, or eight characters of a script that has no spaces.
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S+\s+\S*[^\W\d_]|[\u0e00-\u0eff\u3001-\u9fff\uff01-\uff1f]{8}")
@@ -43,6 +45,8 @@ def choose_text_column(records: Sequence[Mapping[str, Any]], place: str) -> str 
     textual = [name for name, cells in values.items() if _share(cells, _NOT_WORDS.fullmatch) < 0.5]
     likely = [name for name in textual if name in usual or _share(values[name], _PROSE.search) >= 0.3]
     likely = likely or [name for name in textual if not _are_labels(values[name])]
+    if any(plain_name(name) in _QUESTION_NAMES for name in likely):  # an answer may be a number or one word
+        likely += [name for name in values if plain_name(name) in _ANSWER_NAMES and name not in likely]
     if len(likely) > 1:
         raise SwarmError(
             f"{place}: the text could be in {listed(likely, 'or')}. Choose one, as in `--set data.text_column="

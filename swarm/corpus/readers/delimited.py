@@ -1,17 +1,20 @@
 """The rows of a CSV or TSV file."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import Any
 
 from swarm.corpus.readers import file as files
+from swarm.corpus.readers.columns import looks_like_a_value
 from swarm.corpus.readers.file import DataFile, malformed, too_long
 from swarm.corpus.readers.header import Row, guess_layout
 from swarm.corpus.readers.text import read_chunks
 
 _HEAD_LINES, _HEAD_CHARACTERS = 200, 1 << 20
+_NUMBER = re.compile(r"(?!(19|20)\d\d$)[-+]?\d[\d.,]*")  # but not a year, which may name a column
 
 
 class Table:
@@ -19,8 +22,22 @@ class Table:
         csv.field_size_limit(max(csv.field_size_limit(), 2 * files.MAX_RECORD_CHARACTERS))
         self._file = file
         guess = guess_layout(_read_head(file), known_names, prefers_tabs=file.suffix != ".csv")
-        self._separator, self._header = guess.separator, guess.header
+        self._separator, self._header, self._is_named = guess.separator, guess.header, guess.is_named
         self.header_line = guess.header.line
+
+    def may_lack_a_header(self, text_column: str) -> bool:
+        """Whether the header could be the first row of data: it has a sentence, a number, or a label that recurs."""
+        if looks_like_a_value(text_column):
+            return True
+        if self._is_named or text_column.isdecimal():  # pandas numbers the columns that have no names
+            return False
+        rows = (row for _, row in islice(self.records(), _HEAD_LINES))
+        return any(
+            name and (name == cell.strip() or _NUMBER.fullmatch(name))
+            for row in rows
+            for name, cell in row.items()
+            if name != text_column
+        )
 
     def records(self) -> Iterator[tuple[str, Any]]:
         header, width = self._header.cells, self._header.extent
@@ -46,6 +63,8 @@ class Table:
             line = lines.start_row()
             try:
                 cells = next(reader, None)
+                if self._separator == "\t" and lines.are_whole_rows(len(self._header.cells)):
+                    raise csv.Error  # a quotation that opens in one row and closes in another
             except csv.Error as error:
                 if self._separator != "\t":
                     raise malformed(self._file.at(line), f"a quote is misplaced or never closed ({error})") from None
@@ -78,6 +97,11 @@ class _Lines:
         del self._row[1:]
         return self._row[0]
 
+    def are_whole_rows(self, width: int) -> bool:
+        """Whether the row has several lines, each with the tabs of a row."""
+        filled = [line for line in self._row if line != "\n"]
+        return width > 1 and len(filled) > 1 and all(line.count("\t") == width - 1 for line in filled)
+
     def __iter__(self) -> "_Lines":
         return self
 
@@ -85,6 +109,8 @@ class _Lines:
         if not self._waiting:
             self._read_more()
         line = self._waiting.popleft()
+        if not self._row:  # files that were joined keep their byte order marks
+            line = line.removeprefix("\ufeff")
         self._row.append(line)
         self._count(len(line))
         return line

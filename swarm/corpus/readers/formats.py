@@ -9,10 +9,10 @@ from typing import Literal
 
 from swarm.corpus.documents import Document
 from swarm.corpus.readers import chats
-from swarm.corpus.readers.columns import USUAL_NAMES, looks_like_a_value, plain_name
+from swarm.corpus.readers.columns import USUAL_NAMES, plain_name
 from swarm.corpus.readers.delimited import Table
 from swarm.corpus.readers.file import DataFile, format_suffix
-from swarm.corpus.readers.json_values import holds_one_object, read_json
+from swarm.corpus.readers.json_values import only_object, read_json, read_wrapped, wrapper_key
 from swarm.corpus.readers.parquet import read_parquet
 from swarm.corpus.readers.records import RecordReader
 from swarm.corpus.readers.text import is_binary, read_chunks
@@ -89,21 +89,25 @@ def choose_reader(file: DataFile, settings: DataSettings, codec: TextCodec | Non
     return Reader("text", "text", lambda: iter([read_chunks(file)]))
 
 
+def _known_names(settings: DataSettings) -> set[str]:
+    return {*USUAL_NAMES, *chats.HEADER_KEYS, plain_name(settings.text_column or "text")}
+
+
 def _json_reader(file: DataFile, settings: DataSettings) -> Reader | str:
     records = partial(read_json, file)
-    if file.suffix == ".json" and holds_one_object(file):
-        names = {*USUAL_NAMES, *chats.HEADER_KEYS, plain_name(settings.text_column or "text")}
-        if names.isdisjoint(map(plain_name, next(records())[1])):
+    whole = only_object(file) if file.suffix == ".json" else None
+    if whole is not None and _known_names(settings).isdisjoint(map(plain_name, whole)):
+        if (key := wrapper_key(whole)) is None:
             return "it is one JSON object with no `text` or chat in it (data.text_column can name another key)"
+        records = partial(read_wrapped, file, key)
     return _described("JSON", RecordReader(records, settings.text_column))
 
 
 def _table_reader(file: DataFile, settings: DataSettings) -> Reader | str:
-    names = [settings.text_column] if settings.text_column else []
-    table = Table(file, {*USUAL_NAMES, *chats.HEADER_KEYS, *map(plain_name, names)})
+    table = Table(file, _known_names(settings))
     place = file.at(table.header_line)
     records = RecordReader(table.records, settings.text_column, place)
-    if records.column and not settings.text_column and looks_like_a_value(records.column):
+    if records.column and not settings.text_column and table.may_lack_a_header(records.column):
         raise SwarmError(
             f"{place}: {records.column!r:.60} looks like text, not like a column's name. Add a header row with `text` "
             "above that column. If it is the name, give it as data.text_column."

@@ -101,8 +101,10 @@ def _parse(head: list[str], separator: str) -> list[Row]:
     with suppress(csv.Error):
         for cells in reader:
             row = Row(line, cells)
-            is_comment = not rows and cells and re.match(r"# +\w", cells[0])
-            if not row.is_blank and not is_comment:
+            if not rows and cells and re.match(r"# +\w", cells[0]):  # a comment, or a header as NumPy writes it
+                header = Row(line, [cells[0].lstrip("# "), *cells[1:]])
+                rows += [header] if header.extent > 1 and header.is_bare else []
+            elif not row.is_blank:
                 rows.append(row)
             line = reader.line_num + 1
     return rows

@@ -8,12 +8,13 @@ from typing import Any
 
 from swarm.corpus.readers import file as files
 from swarm.corpus.readers.chats import is_message
+from swarm.corpus.readers.columns import plain_name
 from swarm.corpus.readers.file import DataFile, malformed, too_long
 from swarm.corpus.readers.text import read_chunks
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
 
-# An object with one of these holds the records, as in {"version": 1, "data": [...]}.
+# A file that is one object with one of these holds the records, as in {"version": 1, "data": [...]}.
 _WRAPPERS = {"data", "records", "rows", "items", "examples", "documents", "samples", "instances", "train", "texts"}
 # Files that were joined keep their byte order marks.
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
@@ -23,7 +24,10 @@ _LONGEST_LITERAL = 16  # an error this near the end of what was read may only me
 def read_json(file: DataFile) -> Records:
     scanner = _Scanner(file)
     while start := scanner.peek():
-        records = _unwrap(*scanner.value()) if start != "[" else _items(scanner)
+        if start != "[":
+            yield scanner.value()
+            continue
+        records = _items(scanner)
         for place, record in islice(records, 1):
             if is_message(record):  # so the whole list is one chat
                 yield place, _gather(place, chain([(place, record)], records))
@@ -32,9 +36,23 @@ def read_json(file: DataFile) -> Records:
         yield from records
 
 
-def holds_one_object(file: DataFile) -> bool:
+def only_object(file: DataFile) -> dict[str, Any] | None:
+    """The file's content, if that is one object."""
     scanner = _Scanner(file)
-    return scanner.peek() == "{" and _wrapped(scanner.value()[1]) is None and not scanner.peek()
+    value = scanner.value()[1] if scanner.peek() == "{" else None
+    return value if value is not None and not scanner.peek() else None
+
+
+def wrapper_key(whole: dict[str, Any]) -> str | None:
+    keys = [key for key, items in whole.items() if plain_name(key) in _WRAPPERS and isinstance(items, list) and items]
+    return keys[0] if len(keys) == 1 and isinstance(whole[keys[0]][0], dict | str) else None
+
+
+def read_wrapped(file: DataFile, key: str) -> Records:
+    place, whole = _Scanner(file).value()
+    if is_message(whole[key][0]):
+        return iter([(place, whole[key])])
+    return ((f"{place}, record {number}", record) for number, record in enumerate(whole[key], 1))
 
 
 def _items(scanner: "_Scanner") -> Records:
@@ -46,19 +64,6 @@ def _items(scanner: "_Scanner") -> Records:
         elif scanner.peek() != "]":
             raise malformed(scanner.place, "this is not valid JSON (a comma or ] is missing)")
     scanner.skip()
-
-
-def _wrapped(value: object) -> list[Any] | None:
-    if not isinstance(value, dict) or "text" in value:
-        return None
-    lists = [item for key, item in value.items() if isinstance(item, list) and key.lower() in _WRAPPERS]
-    return lists[0] if len(lists) == 1 and lists[0] and isinstance(lists[0][0], dict | str) else None
-
-
-def _unwrap(place: str, value: object) -> Records:
-    if (records := _wrapped(value)) is None:
-        return iter([(place, value)])
-    return ((f"{place}, record {number}", record) for number, record in enumerate(records, 1))
 
 
 def _gather(place: str, records: Records) -> list[Any]:

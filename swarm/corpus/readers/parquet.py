@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from swarm.corpus.readers import file as files
+from swarm.corpus.readers.columns import plain_name
 from swarm.corpus.readers.file import DataFile, too_long
 from swarm.errors import SwarmError
 
@@ -12,7 +13,7 @@ _BATCH_ROWS = 256
 
 
 def read_parquet(file: DataFile) -> Iterator[tuple[str, Any]]:
-    """Only the columns that have strings, and no images or sound."""
+    """Only the columns that have strings or one number, and no images, sound or embeddings."""
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
@@ -20,8 +21,7 @@ def read_parquet(file: DataFile) -> Iterator[tuple[str, Any]]:
     try:
         # Writers compress inside the file, whatever they call it. The buffer keeps a huge row group on the disk.
         with file.path.open("rb") as raw, ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False) as table:
-            types = {field.name: str(field.type) for field in table.schema_arrow}
-            columns = [name for name, kind in types.items() if "string" in kind and "binary" not in kind]
+            columns = [field.name for field in table.schema_arrow if _is_read(field.name, str(field.type))]
             for group in range(table.num_row_groups):
                 row_bytes = _bytes_per_row(table.metadata.row_group(group), columns)
                 if row_bytes > 4 * files.MAX_RECORD_CHARACTERS:
@@ -36,6 +36,12 @@ def read_parquet(file: DataFile) -> Iterator[tuple[str, Any]]:
         raise SwarmError(
             f"Cannot read {file.name} as Parquet{where}: {str(error).strip().rstrip('.')}. Fetch or export it again."
         ) from error
+
+
+def _is_read(name: str, kind: str) -> bool:
+    if plain_name(name) == "text":  # whatever it holds, so that no other column stands in for it unnoticed
+        return True
+    return kind.startswith(("int", "uint", "float", "double", "null")) or ("string" in kind and "binary" not in kind)
 
 
 def _bytes_per_row(group: Any, columns: list[str]) -> int:

@@ -58,12 +58,12 @@ class RecordReader:
 
     def _as_chat(self, place: str, record: object) -> list[Message] | None:
         try:
-            if isinstance(record, dict) and self._column_is_given:
-                record = self._cell(record)
-            elif isinstance(record, dict):
-                return chats.parse_chat({plain_name(name): value for name, value in record.items()})
-            is_chat = isinstance(record, list) and record and chats.is_message(record[0])
-            return chats.parse_turns(record) if isinstance(record, list) and is_chat else None
+            if not isinstance(record, dict):
+                return chats.parse_turns(record) if isinstance(record, list) and chats.holds_messages(record) else None
+            if self._column_is_given and not chats.holds_messages(self._cell(record)):
+                return None
+            key = plain_name(self.column) if self.column and self._column_is_given else None
+            return chats.parse_chat({plain_name(name): value for name, value in record.items()}, key)
         except chats.BadChat as fault:
             raise malformed(place, str(fault)) from None
 
