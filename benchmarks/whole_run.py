@@ -38,8 +38,8 @@ def main(preset: str = "tiny", seconds: str = "40") -> None:
             started, rate = one_turn(store, seconds)
             alone = bench.tokens_per_second
             print(
-                f"bench: {alone:,.0f} tokens/s, and {bench.total_tokens_per_second / alone:.2f} times that on {WORKERS} "
-                f"workers. join: three steps after {started:.1f} s, then {rate:,.0f} tokens/s, "
+                f"bench: {alone:,.0f} tokens/s, and {bench.total_tokens_per_second / alone:.2f} times that on "
+                f"{WORKERS} workers. join: three steps after {started:.1f} s, then {rate:,.0f} tokens/s, "
                 f"{rate / (WORKERS * alone):.0%} of {WORKERS} times one.",
                 flush=True,
             )

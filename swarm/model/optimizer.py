@@ -18,4 +18,4 @@ class Optimizer:
     beta1: float = 0.9
     beta2: float = 0.95
     epsilon: float = 1e-8
-    muon_momentum: float = 0.95
+    muon_momentum: float = 0.85  # the usual 0.95 lags by a whole round, and overshoots together with outer momentum

@@ -29,7 +29,6 @@ def fine_tuning_defaults(keys: Mapping[str, object], model: Architecture | None)
         "train.optimizer": "adamw",
         "train.lr": float(f"{rate * (_LORA_RATE_FACTOR if _size(keys.get('model.lora_rank')) else 1):.0e}"),
         "train.weight_decay": 0.0,  # it would pull the weights away from the pretrained ones
-        "merge.local_steps": 10,
     }
 
 

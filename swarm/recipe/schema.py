@@ -1,7 +1,7 @@
 """Every recipe key, with its type, limits and default. Those with none here take the preset's or fine-tuning's."""
 
 import math
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -127,7 +127,9 @@ class Recipe(Section):
 
     @property
     def optimizer(self) -> Optimizer:
-        return Optimizer(self.train.optimizer, self.train.weight_decay, self.train.max_grad_norm)
+        optimizer = Optimizer(self.train.optimizer, self.train.weight_decay, self.train.max_grad_norm)
+        # Beside Muon, AdamW has little but the embeddings, whose rare rows need a longer memory of their scale.
+        return replace(optimizer, beta1=0.8, beta2=0.99) if optimizer.kind == "muon" else optimizer
 
     def budget(self, corpus_tokens: int) -> int:
         """In tokens, however it is given."""

@@ -28,7 +28,7 @@ def test_the_same_recipe_or_none_changes_nothing(store, text_file, monkeypatch):
     [
         (
             {"tokens": "1M", "settings": {"train.lr": 0.1, "train.seed": 4}},
-            "lr is 0.003, not 0.1; train.seed is 0, not 4",
+            "lr is 0.006, not 0.1; train.seed is 0, not 4",
         ),
         ({"tokens": "100K"}, "train.tokens is 150000, not 100000"),
         ({"model": "small"}, "model.preset is 'tiny', not 'small'"),
