@@ -62,7 +62,8 @@ class Pipeline:
                         raise SwarmError(f"Stage {name} has nowhere to send to. Give it a `url`, or set SWARM_NOTIFY.")
             jobs = set(pipeline.submit(db, self._file, stages).values())
             try:
-                run_until_settled(db, jobs)
+                with records.lending_own_cpus(db):
+                    run_until_settled(db, jobs)
             except KeyboardInterrupt:
                 log.info("Stopping. The same command goes on from here.")
                 unfinished = jobs & records.ids_where(db, UNSETTLED)

@@ -107,8 +107,8 @@ class Queue:
         from swarm.jobs.following import wait
 
         limit = None if timeout is None else seconds("--timeout", timeout)
-        with self._open() as db:
-            return wait(db, _ids(jobs) or records.ids_where(db, f"state IN {ACTIVE}"), limit)
+        with self._open() as db, records.lending_own_cpus(db):
+            return wait(db, _ids(jobs) or records.ids_where(db, f"state IN {ACTIVE}") - records.own_job(db), limit)
 
     def run(self, *, cpus: int | None = None, until_empty: bool = False) -> None:
         """Be the scheduler, until interrupted. The running jobs are then put back in the queue."""

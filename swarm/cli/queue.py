@@ -90,6 +90,8 @@ def wait(
     """Wait for jobs to end. Exits with 1 unless they are all done."""
     waited = swarm.Queue().wait(*jobs or (), timeout=timeout)
     _show(waited)
+    if not waited:
+        out.print("No job is queued or running. `swarm queue list` shows how the others ended.")
     if not all(job.state == "done" or job.address for job in waited):
         sys.exit(1)
 

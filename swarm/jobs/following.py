@@ -87,11 +87,15 @@ def wait(db: Database, ids: Collection[int], timeout: float | None = None) -> li
         if waited > _SECONDS_TO_MISS_SCHEDULER:
             if is_held(db.scheduler_lock):
                 refuse_if_stuck(db, pending)
-            elif not has_warned and pending & records.ids_where(db, "state = 'queued'"):
+            elif not has_warned and any(map(_needs_scheduler, records.list_jobs(db, pending))):
                 has_warned = True
                 log.warning("No scheduler is running. Start one with `swarm queue run`.")
         time.sleep(_POLL_SECONDS)
     return records.list_jobs(db, ids)
+
+
+def _needs_scheduler(job: Job) -> bool:
+    return job.state == "queued" or job.note == records.UNKEPT
 
 
 def refuse_if_stuck(db: Database, pending: set[int]) -> None:

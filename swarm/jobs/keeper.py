@@ -106,7 +106,7 @@ class Keeper:
         if self._trace.session is None:
             return Outcome("interrupted")
         processes.end_all(self._trace, self._request.terms.grace, leads_session=False)
-        return Outcome("interrupted", note="its keeper was killed, or the machine restarted")
+        return Outcome("interrupted", note=records.UNKEPT)
 
     def record(self, outcome: Outcome) -> None:
         if outcome.note and outcome.note != text_in(read_report(self._report_file), "error"):

@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from swarm.errors import SwarmError
@@ -28,6 +28,7 @@ class Origin:
     inputs: str  # a hash of the files that it reads
     basis: str  # a hash of what must be the same for work to go on in the same folder
     extent: float  # how far it was to go: work may be taken further, but not back
+    store: str | None = None  # of a train stage that keeps its run outside its output
     format: int = _FORMAT
 
 
@@ -47,6 +48,12 @@ def check_is_ours(output: Path) -> None:
             raise SwarmError(
                 f"{output} exists, and no stage of a pipeline made it. Move it, rename the stage, or set `folder`."
             )
+
+
+def forget_job(output: Path, job: int) -> None:
+    """For a new job, whose number another queue's may have had: it must not take that one's work for its own."""
+    if (origin := read_origin(output)) and origin.job == job:
+        _note_origin(output, replace(origin, job=0))
 
 
 def begin_output(output: Path, origin: Origin) -> None:

@@ -9,7 +9,7 @@ from swarm.jobs import records
 from swarm.jobs.database import Database
 from swarm.jobs.following import see_off
 from swarm.jobs.job import ACTIVE, Job, Request
-from swarm.jobs.outputs import check_is_ours, read_origin, stamp
+from swarm.jobs.outputs import check_is_ours, forget_job, read_origin, stamp
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ def submit(db: Database, file: Path, stages: Sequence[Stage]) -> dict[str, int]:
             for stage in stages:
                 if stage.name not in good:
                     good[stage.name] = records.add(db, replace(stage.request, after=[good[n] for n in stage.needs]))
+                    forget_job(stage.output, good[stage.name])
                     row = [os.fsencode(file), stage.name, good[stage.name], stage.definition]
                     db.execute("INSERT OR REPLACE INTO stages VALUES (?, ?, ?, ?)", row)
             return good
@@ -95,8 +96,8 @@ def _jobs_of(db: Database, file: Path) -> set[int]:
 
 def _files_agree(stage: Stage, job: Job) -> bool:
     origin = read_origin(stage.output)
-    if origin is None or origin.job != job.id:
+    if origin is None or (origin.job, origin.definition) != (job.id, stage.definition):
         return job.state in ACTIVE  # it has not begun
-    if job.state == "done" and not all(Path(path).exists() for path in (stage.output, *stage.writes)):
+    if job.state == "done" and not all(path.exists() for path in (stage.output, *map(Path, stage.writes))):
         return False
     return origin.inputs == stamp(stage.reads, stage.output.parent)

@@ -36,6 +36,17 @@ def seems_member(pid: int, trace: Trace) -> bool:
     return False
 
 
+def memory_used(trace: Trace) -> int:
+    """By what the keeper has started, without the mapped files that the system can take back."""
+    total = 0
+    with suppress(psutil.Error):
+        for process in psutil.Process(trace.session).children(recursive=True) if trace.session else ():
+            with suppress(psutil.Error):
+                usage = process.memory_info()
+                total += usage.rss - getattr(usage, "shared", 0)
+    return total
+
+
 def end_all(trace: Trace, grace: float, *, leads_session: bool) -> None:
     """SIGTERM, the grace time, then SIGKILL. Returns when they are all gone.
 
@@ -46,10 +57,10 @@ def end_all(trace: Trace, grace: float, *, leads_session: bool) -> None:
     has_told_group = False
     while alive := members(trace, leads_session=leads_session):
         group = [process for process in alive if _group_of(process) == trace.pid]
-        if group and not has_told_group:
+        if trace.pid and group and not has_told_group:
             has_told_group = True
             with suppress(OSError):  # one of ours was in it just now, so the number is still ours
-                os.killpg(os.getpgid(group[0].pid), signal.SIGTERM)
+                os.killpg(trace.pid, signal.SIGTERM)
             _send(group, signal.SIGCONT)
         elif not group and (untold := set(alive) - told):
             told |= untold

@@ -1,16 +1,20 @@
 """Reading jobs, and every change of a job's state. Each change is one transaction."""
 
 import json
+import os
 import secrets
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, fields
 
 from swarm.errors import SwarmError
 from swarm.jobs.database import Database
-from swarm.jobs.job import Attempt, Job, Outcome, Report, Request, Stop, Terms, Trace
+from swarm.jobs.job import MARK_VARIABLE, Attempt, Job, Outcome, Report, Request, Stop, Terms, Trace
+from swarm.jobs.locks import is_held
 from swarm.jobs.reports import read_report
 
+UNKEPT = "its keeper was killed, or the machine restarted"
 _CHOSEN = "id IN (SELECT value FROM json_each(?))"
 _LISTED = """launch, coalesce(report, '{}'), id, name, state, priority, exit_code, attempts, note,
     coalesce(held_cpus, cpus), gpus, memory, added_at, started_at, ended_at, address"""  # the last in Job's order
@@ -31,9 +35,17 @@ def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
         jobs.append(job := Job(*values))
         if job.state == "running":
             job.report = read_report(db.report_file(job.id)) or job.report
+            if _is_unkept(db, job):
+                job.note, job.address = UNKEPT, None
     if ids and (missing := set(ids) - {job.id for job in jobs}):
         raise SwarmError(f"There is no job {min(missing)}. `swarm queue list` shows the jobs and their ids.")
     return jobs
+
+
+def _is_unkept(db: Database, job: Job) -> bool:
+    """The row is read again, since a keeper may have recorded the end and left a moment ago."""
+    query = "SELECT 1 FROM jobs WHERE id = ? AND state = 'running' AND started_at IS ?"
+    return not is_held(db.lock_file(job.id)) and bool(db.execute(query, [job.id, job.started_at]).fetchall())
 
 
 def ids_where(db: Database, condition: str) -> set[int]:
@@ -98,11 +110,29 @@ def read_stop(db: Database, job: int) -> tuple[Stop | None, str | None]:
     return stop, note
 
 
+def own_job(db: Database) -> set[int]:
+    """The job that this process is part of, if any."""
+    query = "SELECT id FROM jobs WHERE state = 'running' AND json_extract(trace, '$.mark') = ?"
+    return {row[0] for row in db.execute(query, [os.environ.get(MARK_VARIABLE)])}
+
+
+@contextmanager
+def lending_own_cpus(db: Database) -> Iterator[None]:
+    """For a job that waits for other jobs, which could otherwise wait for its CPUs."""
+    with ExitStack() as loans:
+        for job in own_job(db):
+            with db.transaction():
+                [(cpus,)] = db.execute("SELECT held_cpus FROM jobs WHERE id = ?", [job])
+                _update(db, job, held_cpus=0)
+            loans.callback(db.execute, "UPDATE jobs SET held_cpus = held_cpus + ? WHERE id = ?", [cpus, job])
+        yield
+
+
 def note_trace(db: Database, job: int, trace: Trace) -> None:
     _update(db, job, trace=json.dumps(asdict(trace)))
 
 
-def note_address(db: Database, job: int, address: str) -> None:
+def note_address(db: Database, job: int, address: str | None) -> None:
     _update(db, job, address=address)
 
 

@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import BinaryIO
 
 from swarm import machine
@@ -68,11 +69,11 @@ class Scheduler:
         if not self._reap() and version == self._version and time.monotonic() < self._look_at:
             return False
         self._version, self._look_at = version, time.monotonic() + _SECONDS_BETWEEN_LOOKS
-        gpus = self._look_at_gpus()  # before the transaction: a driver can be slow
+        gpus, memory = self._look_at_gpus(), self._look_at_memory()  # before the transaction: they can be slow
         with ExitStack() as locks:
             with self._db.transaction():
                 running = self._db.execute(_RUNNING).fetchall()
-                duties = [*self._unkept(running, locks), *self._choose(running, gpus, locks)]
+                duties = [*self._unkept(running, locks), *self._choose(running, gpus, memory, locks)]
             for job, duty, lock in duties:
                 self._start(job, duty, lock)
         return True
@@ -90,11 +91,20 @@ class Scheduler:
         traces = [Trace(**json.loads(row["trace"])) for row in self._db.execute(_RUNNING)]
         return self._gpus.look(lambda pid: any(processes.seems_member(pid, trace) for trace in traces))
 
+    def _look_at_memory(self) -> int | None:
+        """What other programs leave for our jobs. The unused part of a booking is in what is available already."""
+        if not records.ids_where(self._db, "state = 'queued' AND memory > 0"):
+            return None
+        booked = [row for row in self._db.execute(_RUNNING).fetchall() if row["memory"]]
+        used = (min(row["memory"], processes.memory_used(Trace(**json.loads(row["trace"])))) for row in booked)
+        return min(self._memory, machine.available_memory() + sum(used))
+
     def _unkept(self, running: Sequence[sqlite3.Row], locks: ExitStack) -> Iterator[tuple[int, Duty, BinaryIO]]:
         for row in running:
             if not (lock := try_lock(self._db.lock_file(row["id"]))):
                 continue
             locks.enter_context(lock)
+            records.note_address(self._db, row["id"], None)  # nothing may start, or stop waiting, because it was up
             if self._keepers_lost[row["id"]] < _MOST_KEEPERS_LOST:
                 yield row["id"], "recover", lock
             else:  # it may be the job that kills them
@@ -102,15 +112,17 @@ class Scheduler:
                 records.finish(self._db, row["id"], Outcome("failed", note="its keeper died again and again"))
 
     def _choose(
-        self, rows: Sequence[sqlite3.Row], gpus: Gpus, locks: ExitStack
+        self, rows: Sequence[sqlite3.Row], gpus: Gpus, memory: int | None, locks: ExitStack
     ) -> Iterator[tuple[int, Duty, BinaryIO]]:
         running = [_as_running(row) for row in rows]
         queued = [row for row in self._db.execute(_QUEUED) if self._only is None or row["id"] in self._only]
+        if memory is None:  # it was not measured, so a job that has just come waits for the next look
+            queued, memory = [row for row in queued if not row["memory"]], self._memory
         capacity = Resources(self.cpus, self._memory, frozenset(gpus.visible or ()))
         # A GPU that NVML cannot vouch for is busy, also under a job that an earlier scheduler started.
         unknown = {gpu for job in running for gpu in job.held.gpus} if gpus.trouble else set()
-        waiting = self._sift(queued, capacity, gpus, running)
-        chosen = plan(capacity, running, waiting, frozenset({*gpus.busy, *unknown}))
+        waiting = self._sift(queued, capacity, gpus, memory, running)
+        chosen = plan(replace(capacity, memory=memory), running, waiting, frozenset({*gpus.busy, *unknown}))
         for job, why in chosen.preempt.items():
             records.preempt(self._db, job, why)
         for job, share in chosen.start.items():
@@ -120,7 +132,7 @@ class Scheduler:
                 yield job, "run", lock
 
     def _sift(
-        self, queued: Sequence[sqlite3.Row], capacity: Resources, gpus: Gpus, running: Sequence[Running]
+        self, queued: Sequence[sqlite3.Row], capacity: Resources, gpus: Gpus, memory: int, running: Sequence[Running]
     ) -> list[Waiting]:
         """Those that could start, given room. The others get a note if more than their turn is in the way."""
         jobs = {row["id"]: Waiting(*row[:6]) for row in queued}
@@ -130,7 +142,6 @@ class Scheduler:
         }
         behind = [row[0] for row in self._db.execute(records.WAITING_FOR, [json.dumps(list(never))])]
         never = dict.fromkeys(behind, "needs a job that cannot start") | never
-        memory = machine.available_memory() + sum(job.held.memory for job in running)
         open_gpus = capacity.gpus.difference(gpus.busy, *(job.held.gpus for job in running))
         why_no_gpu = gpus.trouble or next(iter(gpus.busy.values()), None)
         waiting = []

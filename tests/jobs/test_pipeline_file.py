@@ -36,6 +36,39 @@ def test_each_stage_finds_its_data_and_model_in_those_before_it(tmp_path):
     assert tasks["publish"].options == {"from": str(runs / "export"), "to": "hf://me/model"}
 
 
+def test_prepared_data_is_not_passed_over_for_a_recipes_or_for_the_built_in_text(tmp_path):
+    (tmp_path / "mine.toml").write_text('data.sources = ["other"]')
+    tasks = tasks_of(
+        tmp_path,
+        """
+        stages.prepare = { data = "books" }
+        stages.train = { needs = "prepare", recipe = "mine.toml" }
+        stages.gate = { kind = "eval", needs = "train" }
+        stages.more = { kind = "train", needs = "gate" }
+        stages.own = { kind = "train", needs = "gate", recipe = "mine.toml" }
+        """,
+    )
+    prepared = [tasks["prepare"].output]
+    sources = [tasks[name].options["keys"]["data.sources"] for name in ("train", "more", "own")]
+    assert sources == [prepared, prepared, [str(tmp_path / "other")]]
+
+
+def test_a_named_store_is_its_stages_output_for_all_that_follows(tmp_path):
+    (tmp_path / "p.toml").write_text("""
+        stages.train = { store = "mine" }
+        stages.copy = { needs = "train", to = "first" }
+        stages.again = { kind = "copy", needs = "copy", to = "second" }
+        stages.list = { needs = "train", command = ["ls", "{train}/rounds", "{print}"] }
+        stages.line = { needs = "train", command = "echo ${train} '{train}' f\\"{train}\\" {other}" }
+    """)
+    stages, tasks = plan_stages(read_pipeline(tmp_path / "p.toml"))
+    store, variables = str(tmp_path / "mine"), stages[-1].request.environment
+    assert tasks["copy"].options["from"] == tasks["again"].options["from"] == store
+    assert variables["SWARM_INPUT"] == variables["SWARM_INPUT_TRAIN"] == store
+    assert tasks["list"].options["command"] == ["ls", f"{store}/rounds", "{print}"]
+    assert stages[0].writes == [store]  # so that it runs again if the store is deleted
+
+
 def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
     gate = '[stages.gate]\nkind = "eval"\nneeds = ["train"]\nmax_loss = 2.5'
     clean = tasks_of(tmp_path, f'[stages.train]\nmodel = "tiny"\ntokens = 2_000_000\n{gate}')
@@ -66,6 +99,7 @@ def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
         ('a = {command = "true", cpus = "many"}', "Stage a: cpus is 'many'"),
         ('"../a" = {command = "true"}', "cannot be called"),
         ('FIRST = {command = "true"}', "too much alike"),
+        ('a = {command = "wc {first}/x", needs = "first"}', r'write "\$SWARM_INPUT_FIRST" for \{first\}'),
         ("a = {command = true}", "a line of shell"),
         ("a = {command = “true”}", "straight quotes"),
         ("notify = {}", "nowhere to send"),

@@ -2,22 +2,27 @@
 
 import json
 import signal
+import sys
 import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
 import pytest
 
 import swarm
 from swarm import SwarmError, home
+from swarm.api.stages import work
 from swarm.api.stages.copying import copy_files
+from swarm.api.stages.planning import plan_stages
 from swarm.api.stages.preparing import write_documents
 from swarm.corpus.documents import Chat
 from swarm.corpus.sources import Sources
 from swarm.jobs.outputs import Origin, begin_output, stamp
+from swarm.jobs.pipeline_file import read_pipeline
 from swarm.recipe import recipe_from_keys
 from swarm.stores import open_store
-from tests.commands import MICRO, sentences, wait_for
+from tests.commands import MICRO, is_gone, sentences, wait_for
 
 SMALL = "{" + ", ".join(f'"{key}" = {value}' for key, value in (MICRO | {"merge.momentum": 0}).items()) + "}"
 
@@ -68,6 +73,67 @@ def test_beside_a_scheduler_an_interrupt_cancels_and_the_next_run_goes_on(queue,
     (tmp_path / "go").touch()
     assert swarm.Pipeline("p.toml").run().finished
     assert tries.read_text() == ".\n.\n" and (tmp_path / "whose").read_text() == "the scheduler's\n"
+
+
+def test_a_service_that_died_with_its_machine_is_not_taken_for_up_and_the_next_run_restarts_it(queue, db, tmp_path):
+    announce = r"""printf '{"address": "pid %s"}' $$ > "$SWARM_JOB_REPORT"; exec sleep 600"""
+    (tmp_path / "p.toml").write_text(f"stages.service.command = '''{announce}'''")
+    pipeline = swarm.Pipeline("p.toml")
+    [before] = pipeline.run().stages
+    service = psutil.Process(int(before.address.removeprefix("pid ")))
+    for process in (service.parent(), service):
+        process.kill()
+        wait_for(lambda process=process: is_gone(process))
+    status = pipeline.status()
+    assert not status.finished and status.stages[0].address is None and "restarted" in status.stages[0].note
+    again = pipeline.run()
+    assert again.finished and again.stages[0].address not in (None, before.address)
+
+
+def test_a_new_queue_does_not_take_an_old_ones_work_for_that_of_its_own_job(queue, tmp_path):
+    (tmp_path / "p.toml").write_text("""stages.a = { command = 'cat word >> "$SWARM_OUTPUT/x"', inputs = "word" }""")
+    for word in ("old", "new"):
+        (tmp_path / "word").write_text(word)
+        status = swarm.Pipeline("p.toml").run()
+        assert (status.finished, status.stages[0].job, (tmp_path / "runs/p/a/x").read_text()) == (True, 1, word)
+        home.queue_folder().rename(tmp_path / f"{word} queue")
+
+
+def test_changed_data_is_refused_for_a_named_store_which_would_go_on_with_the_old(tmp_path):
+    def begin(job):
+        work._begin(plan_stages(read_pipeline(tmp_path / "p.toml"))[1]["train"], job)
+
+    (tmp_path / "p.toml").write_text('stages.train = { data = "a.txt", store = "mine" }')
+    begin(1)
+    (tmp_path / "a.txt").write_text("there is no run yet, so this is welcome")
+    begin(2)
+    open_store(tmp_path / "mine").put({"run.json": b"{}"})
+    begin(3)
+    (tmp_path / "a.txt").write_text("too late")
+    for job, budget in ((4, "20M"), (5, "30M")):
+        (tmp_path / "p.toml").write_text(f'stages.train = {{ data = "a.txt", store = "mine", tokens = "{budget}" }}')
+        with pytest.raises(SwarmError, match="keeps what it was created with"):
+            begin(job)
+    (tmp_path / "runs/p/train").rmdir()
+    begin(6)
+    (tmp_path / "a.txt").write_text("a new store takes anything")
+    edit(tmp_path / "p.toml", "mine", "another")
+    begin(7)
+
+
+def test_a_job_that_waits_for_other_jobs_lends_them_its_cpu(queue, cli, tmp_path):
+    (tmp_path / "p.toml").write_text('stages.a.command = "true"')
+    script = """if True:
+        import swarm
+        assert swarm.Pipeline("p.toml").run().finished
+        queue = swarm.Queue()
+        queue.add(["true"])
+        assert [job.id for job in queue.wait()] == [3]
+        assert queue.list()[0].cpus == 1
+    """
+    queue.add([sys.executable, "-c", script])
+    cli.run("queue", "run", "--cpus", 1, "--until-empty")
+    assert [job.state for job in queue.list()] == ["done"] * 3
 
 
 def test_a_stage_that_can_never_fit_ends_the_run(queue, tmp_path):

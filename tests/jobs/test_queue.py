@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 import swarm
-from swarm import SwarmError, home
+from swarm import SwarmError, home, machine
+from swarm.jobs.scheduler import Scheduler
 from tests.commands import is_gone, wait_for
 
 
@@ -239,3 +240,35 @@ def test_cancel_stops_a_running_job_and_wait_can_give_up(queue, linger, cli):
     assert [job.state for job in queue.wait(timeout=0.1)] == ["running", "queued"]
     assert "cancelled" in cli.run("queue", "cancel", first.id)
     assert is_gone(process) and wait_for(lambda: second.job.state == "cancelled") and not second.events
+
+
+def test_memory_that_is_booked_but_unused_is_not_counted_twice(queue, linger, db, monkeypatch):
+    monkeypatch.setattr(machine, "total_memory", lambda: 16 * 10**9)
+    monkeypatch.setattr(machine, "available_memory", lambda: 3 * 10**9)
+    first = linger("first", memory="2G")
+    Scheduler(db, 3).tick()
+    first.until_started()
+    # Preempting would free next to nothing, so it would happen again and again.
+    urgent, second, small = (
+        linger("urgent", memory="4G", priority=1),
+        linger("b", memory="2G"),
+        linger("c", memory="1G"),
+    )
+    Scheduler(db, 3).tick()
+    assert [(each.job.state, each.job.note) for each in (first, urgent, second, small)] == [
+        ("running", None),
+        ("queued", "waits: other programs leave less than 4 GB of memory"),
+        ("queued", None),
+        ("running", None),
+    ]
+
+
+def test_a_job_is_preempted_for_the_memory_that_it_really_holds(queue, linger, db, monkeypatch):
+    monkeypatch.setattr(machine, "available_memory", lambda: 100 * 10**6)
+    hog = "import time; held = b'x' * 80_000_000; print('full'); time.sleep(600)"
+    job = queue.add([sys.executable, "-S", "-c", hog], memory="80M")
+    Scheduler(db, 2).tick()
+    wait_for(lambda: "full" in log_of(queue, job))
+    linger("urgent", memory="170M", priority=1)
+    Scheduler(db, 2).tick()
+    assert queue.list()[0].note == "preempted by job 2"

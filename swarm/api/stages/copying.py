@@ -6,12 +6,12 @@ from pathlib import Path
 from swarm.api.opening import patiently
 from swarm.errors import SwarmError
 from swarm.files import explained_write, replacing
+from swarm.run.paths import RUN_FILE
 from swarm.stores import Store, open_store
 from swarm.stores.paths import is_bookkeeping
 
 _BYTES_AT_ONCE = 2**28
 _PATIENCE = 300.0
-_RUN_FILE = "run.json"
 
 
 def copy_files(source: Path, target: str) -> int:
@@ -22,12 +22,12 @@ def copy_files(source: Path, target: str) -> int:
         else {path.relative_to(source).as_posix(): path for path in source.rglob("*") if path.is_file()}
     )
     # A run is known by its run.json, so that goes last.
-    names = sorted((name for name in found if "/." not in f"/{name}"), key=lambda name: (name == _RUN_FILE, name))
+    names = sorted((name for name in found if "/." not in f"/{name}"), key=lambda name: (name == RUN_FILE, name))
     if not names:
         raise SwarmError(f"There are no files at {source} to copy. Check `from`, and the stage that should make them.")
     store = open_store(target)
-    held = patiently(lambda: store.get(_RUN_FILE), _PATIENCE)
-    if held is not None and not (_RUN_FILE in found and found[_RUN_FILE].read_bytes() == held):
+    held = patiently(lambda: store.get(RUN_FILE), _PATIENCE)
+    if held is not None and not (RUN_FILE in found and found[RUN_FILE].read_bytes() == held):
         raise SwarmError(f"{target} holds a run, which copying into it would damage. Choose another `to`.")
     with explained_write(Path(target)):
         if "://" in target:

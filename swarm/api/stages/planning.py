@@ -34,9 +34,11 @@ _KEYS = {
     "command": ("command", "inputs"),
 }
 _ALSO_CALLED = {"evaluate": "eval", "finetune": "train", "fine-tune": "train", "fine_tune": "train"}
-_MAKE_NO_FILES = ("eval", "serve", "notify")  # that a stage after them would mean by "its input"
+_MAKE_NO_FILES = ("eval", "copy", "serve", "notify")  # that a stage after them would mean by "its input"
 _PATH_KEYS = ("data.tokenizer", "model.pretrained")
 _REFERENCE = re.compile(r"\{([\w-]+)\}(?:/(.*))?", re.DOTALL)
+# A word by itself or the start of a path, and so not ${name}, awk's '{print}' or Python's f"{name}".
+_REFERENCE_IN_SHELL = re.compile(r"""\s"?\{([\w-]+)\}(?=[/"\s]|$)""")
 _START = "import sys; sys.path.append(sys.argv.pop(1)); from swarm.cli.main import main; main()"
 
 
@@ -58,7 +60,7 @@ def plan_stages(file: PipelineFile) -> tuple[list[Stage], dict[str, Task]]:
             folder=str(file.path.parent),
             terms=terms,
             commit=commit,
-            environment=stored | _folders(file, written) | {tasks.VARIABLE: task.encode()},
+            environment=stored | _folders(file, written, planned) | {tasks.VARIABLE: task.encode()},
         )
         stages.append(
             Stage(task.name, written.needs, request, task.definition, Path(task.output), task.reads, task.writes)
@@ -66,9 +68,9 @@ def plan_stages(file: PipelineFile) -> tuple[list[Stage], dict[str, Task]]:
     return stages, planned
 
 
-def _folders(file: PipelineFile, stage: Written) -> dict[str, str]:
-    inputs = {f"SWARM_INPUT_{variable_name(name)}": str(file.output(name)) for name in stage.earlier}
-    first = str(file.output(stage.needs[0]) if stage.needs else file.path.parent)
+def _folders(file: PipelineFile, stage: Written, planned: dict[str, Task]) -> dict[str, str]:
+    inputs = {f"SWARM_INPUT_{variable_name(name)}": planned[name].result for name in stage.earlier}
+    first = planned[stage.needs[0]].result if stage.needs else str(file.path.parent)
     return inputs | {"SWARM_INPUT": first, "SWARM_OUTPUT": str(file.output(stage.name))}
 
 
@@ -106,7 +108,7 @@ class _Planner:
     def _plan_train(self) -> dict[str, Any]:
         keys = gather_keys(
             file=self._path_or_name("recipe"),
-            data=self._paths("data"),
+            data=self._paths("data") or self._needed("prepare"),  # like --data, it overrides a recipe's
             model=self._path_or_name("model"),
             tokens=self._keys.get("tokens"),
             epochs=self._keys.get("epochs"),
@@ -122,6 +124,8 @@ class _Planner:
             # In one spelling, so that "20m" for "20M" is no change.
             checked = flatten(recipe_from_keys(keys).model_dump(mode="json"))
             keys = {key: value if checked.get(key) is None else checked[key] for key, value in keys.items()}
+        elif "://" not in store:
+            self._writes.append(store)
         open_store(store)
         self._note_reads(keys)
         device, engine = ((self._text(key) or "auto").strip().lower() for key in ("device", "engine"))
@@ -149,7 +153,7 @@ class _Planner:
             makers = self._makers() or self._stage.needs
             if len(makers) != 1:
                 raise SwarmError('it is not clear what to copy. Name a stage or a path, as in from = "{export}".')
-            source = str(self._file.output(makers[0]))
+            source = self._planned[makers[0]].result
         if target is None or "://" in source:
             raise SwarmError('it copies from this machine to a folder or the Hub, as in to = "hf://owner/repo".')
         open_store(target)
@@ -179,6 +183,13 @@ class _Planner:
         command = ["/bin/sh", "-c", given] if isinstance(given, str) else given
         if not given or not isinstance(command, list) or not all(_is_text(word) for word in command):
             raise SwarmError('command should be a line of shell, or a list such as ["python", "clean.py"].')
+        earlier = {variable_name(name) for name in self._stage.earlier}
+        for name in _REFERENCE_IN_SHELL.findall(given) if isinstance(given, str) else ():
+            if variable_name(name) in earlier:
+                raise SwarmError(f'in a line of shell, write "$SWARM_INPUT_{variable_name(name)}" for {{{name}}}.')
+        if isinstance(given, list):
+            names = ((word, _REFERENCE.fullmatch(word)) for word in command)
+            command = [self._resolve(word) if it and variable_name(it[1]) in earlier else word for word, it in names]
         self._reads += self._paths("inputs")
         return {"command": command}
 
@@ -208,11 +219,12 @@ class _Planner:
         self._reads += [str(self._file.locate(str(path))) for path in paths if "://" not in str(path)]
 
     def _feeders(self) -> list[str]:
-        """The output of the prepare stages that it needs, or else of the commands."""
-        for kind in ("prepare", "command"):
-            if found := [self._planned[need].output for need in self._stage.needs if self._planned[need].kind == kind]:
-                return found
-        return []
+        """The output of the prepare stages that it needs, or else of the commands, or else of the last prepare ones."""
+        further_back = [self._planned[name].output for name in self._nearest(["prepare"])]
+        return self._needed("prepare") or self._needed("command") or further_back
+
+    def _needed(self, kind: str) -> list[str]:
+        return [self._planned[need].output for need in self._stage.needs if self._planned[need].kind == kind]
 
     def _makers(self) -> list[str]:
         return self._nearest([kind for kind in _KEYS if kind not in _MAKE_NO_FILES])
@@ -230,7 +242,7 @@ class _Planner:
             choice = f"it comes after {' and '.join(trainers)}" if trainers else "no train stage comes before it"
             example = f"{{{trainers[0]}}}" if trainers else "runs/books"
             raise SwarmError(f'{choice}, so say which run it means, as in {key} = "{example}".')
-        return str(self._planned[trainers[0]].options["store"])
+        return self._planned[trainers[0]].result
 
     def _store(self) -> str:
         store = self._path("store") or self._trained_store("store")
@@ -284,8 +296,7 @@ class _Planner:
         earlier = {variable_name(name): self._planned[name] for name in self._stage.earlier}
         if not (task := earlier.get(variable_name(reference[1]))):
             raise SwarmError(f"{path} names no stage that comes before it. Add {reference[1]} to its needs.")
-        root = task.options["store"] if task.kind == "train" else task.output
-        return f"{root}/{reference[2]}" if reference[2] else str(root)
+        return f"{task.result}/{reference[2]}" if reference[2] else task.result
 
 
 def _is_text(value: object) -> bool:

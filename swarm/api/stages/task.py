@@ -27,6 +27,11 @@ class Task:
     def definition(self) -> str:
         return digest([self.kind, self.output, self.options, self.reads])
 
+    @property
+    def result(self) -> str:
+        """Where later stages find what it made."""
+        return str(self.options["store"]) if self.kind == "train" else self.output
+
     def encode(self) -> str:
         return json.dumps(asdict(self), default=str)
 

@@ -49,17 +49,33 @@ def _begin(task: Task, job: int) -> None:
         begin_output(output, before)  # a job that was preempted goes on, whatever has happened to its input since
         return
     inputs, extent = stamp(task.reads, output.parent), 0.0
+    store = None if task.result == task.output else task.result
     if task.kind == "train":
         from swarm.recipe import recipe_from_keys
         from swarm.recipe.build import BUDGET_KEYS
 
+        if before and store and before.store == store and before.inputs != inputs and output.exists():
+            _refuse_if_it_holds_a_run(store, output)
         keys = task.options["keys"]
         budget = recipe_from_keys({key: keys[key] for key in BUDGET_KEYS & keys.keys()}).train
         extent = budget.epochs or budget.tokens
         basis = digest([inputs, {key: keys[key] for key in keys.keys() - BUDGET_KEYS}, budget.epochs is None])
     else:
         basis = digest([inputs, task.definition, [read_origin(Path(need)) for need in task.needs]])
-    begin_output(output, Origin(job, task.definition, inputs, basis, extent))
+    begin_output(output, Origin(job, task.definition, inputs, basis, extent, store))
+
+
+def _refuse_if_it_holds_a_run(store: str, output: Path) -> None:
+    """A run keeps the data that it was created with, and only one in the stage's own folder is moved aside."""
+    from swarm.api.opening import patiently
+    from swarm.run.paths import RUN_FILE
+    from swarm.stores import open_store
+
+    if patiently(lambda: open_store(store).get(RUN_FILE)) is not None:
+        raise SwarmError(
+            f"The stage's data or model has changed, but the run in {store} keeps what it was created with. "
+            f"Name a new `store`. Or, to go on with that run as it is, delete {output}."
+        )
 
 
 def _prepare(task: Task) -> None:
