@@ -124,7 +124,10 @@ def slurm_request(options: LaunchOptions) -> slurm.Request:
     others = [options.sbatch] if isinstance(options.sbatch, str) else list(options.sbatch or ())
     others += [f"partition={options.partition}"] if options.partition else []
     time_limit = seconds or slurm.DEFAULT_TIME_LIMIT
-    return slurm.Request(options.cpu_count, options.gpu_count, memory, time_limit, slurm.parse_sbatch(others))
+    request = slurm.Request(options.cpu_count, options.gpu_count, memory, time_limit, slurm.parse_sbatch(others))
+    if request.names_its_gpus and not request.gpus:
+        raise SwarmError("--sbatch asks for GPUs, which the node would leave idle. Also give their number with --gpus.")
+    return request
 
 
 def _parsed(flag: str, value: Number | str | None, parse: Callable[[str], Number]) -> Number | None:

@@ -14,7 +14,7 @@ from swarm.run.paths import RUN_FILE
 from swarm.stores import Store
 
 # An ssh destination, a Slurm cluster's name, a Ray cluster's address or a Hub account. Never an option or a path.
-PLACE = re.compile(r"\w[\w.@:+-]{0,199}", re.ASCII)
+PLACE = re.compile(r"(?!.*@-)\w[\w.@:+-]{0,199}", re.ASCII)
 _NUMBERED = re.compile(rf"({PLACE.pattern})/([1-9][0-9]{{0,3}})", re.ASCII)
 _FOLDER = "launched"
 _SUFFIX = ".json"

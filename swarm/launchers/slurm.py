@@ -27,6 +27,7 @@ DEFAULT_TIME_LIMIT = 4 * 3600.0
 SHORTEST_TIME_LIMIT = 5 * 60.0
 _WARNING_SECONDS = 120
 _OURS = ("job-name", "signal", "requeue", "no-requeue", "output", "error", "export", "array", "wrap", "wait", "nodes")
+_HAVE_OPTIONS = {"time": "--time", "cpus-per-task": "--cpus"}
 _PLACEHOLDER = re.compile("%[jtAa]")
 
 
@@ -40,6 +41,11 @@ class Request:
     time_limit: float = DEFAULT_TIME_LIMIT
     sbatch: Mapping[str, str | bool] = field(default_factory=dict)
 
+    @property
+    def names_its_gpus(self) -> bool:
+        """In the cluster's own words, as for a certain type."""
+        return any(key.startswith("gpus") for key in self.sbatch) or "gpu" in str(self.sbatch.get("gres", ""))
+
 
 def parse_sbatch(options: Sequence[str]) -> dict[str, str | bool]:
     parsed: dict[str, str | bool] = {}
@@ -50,6 +56,8 @@ def parse_sbatch(options: Sequence[str]) -> dict[str, str | bool]:
             raise SwarmError(f"{option!r} should be one of sbatch's long options, such as qos=low or exclusive.")
         if key in _OURS:
             raise SwarmError(f"swarmtrain sets sbatch's --{key} itself. Leave it out.")
+        if key in _HAVE_OPTIONS:
+            raise SwarmError(f"swarmtrain sets sbatch's --{key} from its own {_HAVE_OPTIONS[key]}. Use that.")
         parsed[key] = value.strip() if equals else True
     return parsed
 
@@ -116,7 +124,7 @@ class Cluster(Site):
             "job_name": self._job_name(seat),
             "time": math.ceil(request.time_limit / 60),
             "cpus_per_task": request.cpus,
-            "gpus_per_node": request.gpus or None,
+            "gpus_per_node": None if request.names_its_gpus else request.gpus or None,
             "mem": request.memory and f"{math.ceil(request.memory / 2**20)}M",
             "wckey": None,
             "use_srun": False,

@@ -27,6 +27,8 @@ _OPTIONS = (
     "RequestTTY=no",
     "RemoteCommand=none",
     "ClearAllForwardings=yes",
+    "ForwardAgent=no",  # a host that the store names must not get the use of the user's keys
+    "ForwardX11=no",
     "ConnectTimeout=15",
     "ServerAliveInterval=10",
 )

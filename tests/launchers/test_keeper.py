@@ -52,6 +52,8 @@ def test_a_node_that_someone_else_signals_hands_in_its_work_and_does_not_count_a
         try:
             node = nodes.training(tmp_path, ["box"])["box"]
             wait_for(lambda: Slot(order.run_id, ENTRY).look().state == "running")
+            # Already now, in case the keeper is killed.
+            wait_for(lambda: keeper_of(replace(order, seconds=3600))._seconds_left() < 3600)
             node.terminate()
             assert life.result(120).state == "stopped" and keeper.was_signalled
         finally:

@@ -34,6 +34,7 @@ def calls(tmp_path, monkeypatch):
     [
         ("ssh", {}, "Name the machines with --host"),
         ("ssh", {"hosts": "-oProxyCommand=id"}, "should be a name from your ssh config"),
+        ("ssh", {"hosts": "me@-option"}, "should be a name from your ssh config"),
         ("ssh", {"hosts": "a;id"}, "should be a name from your ssh config"),
         ("ssh", {"hosts": "me:hunter2@box"}, "^A --host holds no password"),
         ("ssh", {"hosts": "box", "python": "a\nb"}, "--python is"),
@@ -45,6 +46,8 @@ def calls(tmp_path, monkeypatch):
         ("slurm", {"sbatch": ["comment=a\nid"]}, "one of sbatch's long options"),
         ("slurm", {"partition": "a\nid"}, "one of sbatch's long options"),
         ("slurm", {"sbatch": ["--job-name=mine"]}, "sets sbatch's --job-name itself"),
+        ("slurm", {"sbatch": ["time=2"]}, "from its own --time"),
+        ("slurm", {"sbatch": ["gres=gpu:1"]}, "Also give their number with --gpus"),
         ("slurm", {"device": "cuda"}, "needs --gpus N"),
         ("slurm", {"gpus": 1, "engine": "native"}, "only on CPUs"),
         ("ray", {"gpus": "0,1"}, "how many each node gets"),
@@ -72,27 +75,31 @@ def test_a_host_that_was_never_reached_is_not_listed(folder_store, calls):
 
 
 def test_a_roster_can_name_a_host_and_nothing_else(folder_store, calls):
-    unfit = ["-oProxyCommand=id/1", "a b/1", "$(id)/1", "box/-1", "box/1/2", "box", "box/" + "9" * 99]
+    unfit = ["-oProxyCommand=id/1", "me@-e/1", "a b/1", "$(id)/1", "box/-1", "box/1/2", "box", "box/" + "9" * 99]
     entry = json.dumps({"run_id": "../x", "name": "--evil", "python": "/bin/evil"}).encode()
     store = open_store(folder_store)
     store.put({f"launched/ssh/{key}.json": entry for key in [*unfit, "box/1"]})
     store.put({"launched/slurm/lab/1.json": b"not JSON"})
     assert states(folder_store) == {"--evil": "unknown", "lab/1": "unknown"}
     ssh, scontrol = calls()
-    assert ssh[-3:-1] == ["--", "box"] and "evil" not in str(ssh)
+    assert ssh[-3:-1] == ["--", "box"] and "evil" not in str(ssh) and "-oForwardAgent=no" in ssh
     assert scontrol[1:] == ["show", "config"]
     assert [node.state for node in swarm.stop_launched(folder_store)] == ["asked to stop"] * 2
 
 
-def test_a_gpu_job_asks_slurm_for_its_resources_and_gets_torch(folder_store, calls, home, monkeypatch):
+@pytest.mark.parametrize("own", [[], ["gres=gpu:a100:2"]])
+def test_a_gpu_job_asks_slurm_for_its_resources_and_gets_torch(folder_store, calls, home, monkeypatch, own):
     """With no GPU here, this reads the script that submitit hands to an sbatch that refuses it."""
     monkeypatch.setattr(slurm, "_run", lambda *command: "")
     for name in ("srun", "sbatch"):
         (home.parent / "bin" / name).symlink_to("ssh")
     with pytest.raises(swarm.SwarmError, match="Slurm refused"):
-        swarm.launch("slurm", folder_store, gpus=2, cpus=8, memory="16GiB", time_limit="1d", sbatch=["Account = lab"])
+        swarm.launch(
+            "slurm", folder_store, gpus=2, cpus=8, memory="16GiB", time_limit="1d", sbatch=["Account = lab", *own]
+        )
     ((_, script),) = calls()
     asked = {line.removeprefix("#SBATCH --") for line in Path(script).read_text().splitlines()}
-    assert asked >= {"gpus-per-node=2", "cpus-per-task=8", "mem=16384M", "time=1440", "account=lab", "requeue"}
+    assert [line for line in asked if line.startswith(("gpus", "gres"))] == (own or ["gpus-per-node=2"])
+    assert asked >= {"cpus-per-task=8", "mem=16384M", "time=1440", "account=lab", "requeue"}
     (pickled,) = (path.read_bytes() for path in home.rglob("*.pkl"))
     assert b'"--device=cuda"]' in pickled and b'"torch' in pickled

@@ -6,10 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 from swarm.launchers.remote import install
@@ -22,6 +23,7 @@ SECONDS_TO_STOP = 150.0
 # From what a node logs once it has the run and the right to write, or when it waits for an idle machine.
 _SIGNS_OF_LIFE = (" worker(s) on ", "Waiting until")
 _TICK = 0.2
+_SECONDS_BETWEEN_NOTES = 5.0
 _LINES_QUOTED = 4
 
 
@@ -94,12 +96,29 @@ class Keeper:
         settings = {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1", "SWARM_ORDER": self._order.to_json()}
         join = ["join", *self._order.options, *([f"--for={seconds:.0f}s"] if seconds else [])]
         command = [python, "-P", "-m", "swarm.launchers.remote.tether", *join]
-        began = time.monotonic()
-        code = self._watch(command, env={**os.environ, **self._secrets, **settings}, stop=_close_stdin)
-        if seconds is not None:
-            left = seconds - (time.monotonic() - began)
-            write_text(self.slot.clock, json.dumps({self._order.launch_id: left}))
+        with nullcontext() if seconds is None else self._counting_down(seconds):
+            code = self._watch(command, env={**os.environ, **self._secrets, **settings}, stop=_close_stdin)
         return self._outcome(code)
+
+    @contextmanager
+    def _counting_down(self, seconds: float) -> Iterator[None]:
+        """What is left of --for is noted all along, since a keeper that is killed has no last word."""
+        ends_at, has_ended = time.monotonic() + seconds, threading.Event()
+
+        def keep_noting() -> None:
+            is_last = False
+            while not is_last:
+                is_last = has_ended.wait(_SECONDS_BETWEEN_NOTES)
+                with suppress(OSError):
+                    write_text(self.slot.clock, json.dumps({self._order.launch_id: ends_at - time.monotonic()}))
+
+        noting = threading.Thread(target=keep_noting, daemon=True)
+        noting.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            noting.join()
 
     def _outcome(self, code: int) -> tuple[str, str]:
         if code == 0:
