@@ -65,7 +65,7 @@ def check_steps(device: str, modes: list[str]) -> bool:
             losses = np.array([engine.step(rows[:, :-1], rows[:, 1:], 1e-3) for rows in text])
             error = np.abs(losses / expected - 1).max()
             works = (engine.passes.graphs, engine.passes.compiled) == MODES[mode]
-            is_right &= bool(error < LOSS_TOLERANCE)
+            is_right &= works and bool(error < LOSS_TOLERANCE)
             print(
                 f"  {optimizer}, {engine.describe()}: loss {losses[0]:.3f} to {losses[-1]:.3f}, at most {error:.1e} off"
                 + ("" if works else f" (fell back from: {mode})")
@@ -223,7 +223,7 @@ def main() -> None:
     print("python -m benchmarks.gpu", *sys.argv[1:])
     with tempfile.TemporaryDirectory() as folder:
         checks = {
-            "the losses agree with the C core's": check_steps(choice.device, modes),
+            "each mode works, and its losses agree with the C core's": check_steps(choice.device, modes),
             "a mixed run finishes": check_mixed_run(given.device, Path(folder)),
         }
         ratio = compare_speed(given.preset, choice, modes, given.seconds, Path(folder))

@@ -56,12 +56,6 @@ class Writer:
     def chat_format(self) -> ChatFormat:
         return ChatFormat(self.codec)
 
-    def reply(self, weights: Vector, prompt: str, sampling: Sampling) -> Iterator[str]:
-        """A run that was trained on chats answers the prompt. Any other continues it."""
-        if self.is_chat:
-            return self.chat(weights, [Message("user", prompt)], sampling)
-        return self.stream(weights, prompt, sampling)
-
     def stream(self, weights: Vector, prompt: str, sampling: Sampling) -> Iterator[str]:
         """One piece for each token, until end-of-text. A piece is empty in the middle of a character."""
         _check_unicode(prompt)

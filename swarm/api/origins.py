@@ -55,7 +55,7 @@ class _Files:
         if not any(map(self.files.fetch, _TOKENIZER_FILES)):
             return None
         if isinstance(self.files, HubFiles):
-            return load_tokenizer(self.files.name, self.files.commit)
+            return load_tokenizer(f"hf://{self.files.name}", self.files.commit)  # not a folder with that name
         return load_tokenizer(self.files.folder.absolute())
 
     def tensors(self, architecture: Architecture) -> Iterator[Vector]:

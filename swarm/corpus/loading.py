@@ -64,7 +64,11 @@ def _load(file: Path, *, with_companions: bool) -> TokenizerSpec:
         content = tokenizer.to_str().encode()
     template = companion("chat_template.jinja") or config.get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    if not isinstance(template, str | None):
+        raise ValueError("its chat_template is not text")
     return TokenizerSpec(content, names, template)
 
 

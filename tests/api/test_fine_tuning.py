@@ -295,6 +295,8 @@ def test_a_base_on_the_hub_is_pinned_by_commit(hub, llama, chats, tmp_path, monk
     base.frozen_base(run_at(store)).unlink()
     assert_agrees(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(llama, dtype="float32"), store), store)
     assert swarm.init(store, model="me/llama").round == 1
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "me/llama").mkdir(parents=True)  # not what a revision names
     assert swarm.init(tmp_path / "old", model=f"me/llama@{commit}", data=chats).parameters == 28_320
 
 

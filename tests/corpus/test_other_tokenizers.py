@@ -101,6 +101,8 @@ def test_a_folder_gives_what_transformers_finds_in_it(tokenizer_json, in_empty_f
     oracle, spec = AutoTokenizer.from_pretrained("m"), load_tokenizer("m")
     assert (spec.end_of_text, spec.chat_template) == (oracle.eos_token, oracle.get_chat_template())
     assert TextCodec(spec).encode("a<|extra|>") == oracle.encode("a<|extra|>")
+    write({"m/tokenizer_config.json": json.dumps(config | {"chat_template": {"rag": "a", "default": "b"}})})
+    assert load_tokenizer("m").chat_template == "b"
     write({"m/chat_template.jinja": "c"})
     assert load_tokenizer(Path("m/tokenizer.json")).chat_template == "c"
 

@@ -203,6 +203,17 @@ def test_speed_ups_that_fail_are_left_out(monkeypatch, caplog):
     assert train(engine) == train(torch_engine())
 
 
+def test_a_gpu_that_torch_counts_but_has_no_kernels_for_is_refused_with_the_way_out(monkeypatch):
+    def launch(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nFor debugging...")
+
+    for name in ("is_available", "device_count", "set_device"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: 1)
+    monkeypatch.setattr(torch, "ones", launch)
+    with pytest.raises(SwarmError, match=r"cuda:0 \(CUDA error: no kernel image.*device\).*--device cpu"):
+        make_predictor(Architecture.llama(ODD.shape), 16, device="cuda:0")
+
+
 class Operations(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -23,7 +23,15 @@ def open_device(name: str) -> torch.device:
                 f"torch {torch.__version__} cannot use the GPU {name}. Install a build that suits the driver that "
                 "`nvidia-smi` shows, or use --device cpu."
             )
-        torch.cuda.set_device(device)
+        try:
+            torch.cuda.set_device(device)
+            torch.ones(1, device=device).item()  # torch also counts a GPU that is too old for its kernels, or is taken
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise SwarmError(
+                f"torch {torch.__version__} cannot compute on the GPU {name} ({reason:.200}). Close other programs "
+                "that use it, install a build of torch that supports it, or use --device cpu."
+            ) from error
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise SwarmError(f"torch {torch.__version__} cannot use this Mac's GPU. Update macOS, or use --device cpu.")
     return device
