@@ -4,6 +4,7 @@ They must not refer to anything else in this package.
 """
 
 import dataclasses
+import functools
 import json
 import socket
 import sys
@@ -53,7 +54,7 @@ def node_class(archive: bytes) -> type:
             del sys.path[0]
             self._name, self._registry_name = name, registry_name
             self._secrets: dict[str, str] = {}
-            self._new_keeper = lambda: Keeper(Order.from_json(order), archive, self._secrets)
+            self._new_keeper = functools.partial(Keeper, Order.from_json(order), archive, self._secrets)
             self._keeper, self._is_stopping = self._new_keeper(), False
             threading.Thread(target=self._keep, daemon=True).start()
 
