@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+# The test tools are compiled as they are imported, which saves minutes. Tests start hundreds of processes, so keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-slow lint bench
 
 run: .venv/.installed
@@ -33,5 +36,5 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	@echo "Installing swarmtrain and its test tools into .venv"
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
 	@touch $@ .venv/.installed
