@@ -46,7 +46,7 @@ def describe(name: str, given: Config, why_not_native: str, *, has_own_code: boo
 
 def load_tensors(name: str, folder: Path, architecture: Architecture) -> Iterator[Vector]:
     with _loading(name):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
             config=_config(architecture.config),
             dtype=torch.float32,
@@ -55,6 +55,7 @@ def load_tensors(name: str, folder: Path, architecture: Architecture) -> Iterato
             local_files_only=True,
             output_loading_info=True,
         )
+    model, report = loaded
     parameters = dict(model.named_parameters())
     expected = {tensor.name: tensor.shape for tensor in architecture.base_layout.tensors}
     found = {key: tuple(tensor.shape) for key, tensor in parameters.items()}

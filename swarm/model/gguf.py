@@ -108,7 +108,8 @@ def _add_tokenizer(writer: gguf.GGUFWriter, text: TextSettings) -> int:
     writer.add_eos_token_id(end_of_text)
     if turn_ends := [token for token in text.stop_tokens if token != end_of_text]:
         writer.add_eot_token_id(turn_ends[0])
-    writer.add_chat_template(text.chat_template)
+    if text.chat_template:
+        writer.add_chat_template(text.chat_template)
     return len(tokens)
 
 

@@ -28,7 +28,7 @@ def model_files(run: Run, head: Head, history: History, base_folder: Path | None
     base = run.info.base
     if not (base and run.architecture.lora):
         return whole_model_files(run, head, history)
-    name = base.repo or (base_folder and str(base_folder.absolute()))
+    name = base.repo or (str(base_folder.absolute()) if base_folder else None)
     return {CARD: model_card(run, head.record, history, is_adapter=True).encode()} | folder.adapter_files(
         run.architecture, head.weights, text_settings(run), base=name, revision=base.commit
     )
@@ -49,7 +49,7 @@ def base_index_files(run: Run) -> dict[str, bytes]:
     if not weight_map:
         return {}
     text = text_settings(run)
-    documents = {
+    documents: dict[str, dict[str, object]] = {
         folder.WEIGHTS_INDEX: {"metadata": {}, "weight_map": weight_map},
         folder.GENERATION_CONFIG: folder.generation_config(text),  # an adapter takes its stop tokens from its base
         folder.CONFIG: folder.whole_config(run.architecture, text),

@@ -40,7 +40,7 @@ def open_device(name: str) -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     """In hardware: emulated, it is slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
     return torch.cpu._is_avx512_bf16_supported()

@@ -125,7 +125,7 @@ def _built_differently() -> SwarmError:
 def _hollow_model(architecture: Architecture) -> Any:
     """Its parameters are never written to, so they take no memory. Its buffers, such as RoPE's, are real."""
     config = model_class(architecture).config_class.from_dict(architecture.config)
-    with _BUILDING, no_init_weights():  # type: ignore[no-untyped-call]
+    with _BUILDING, no_init_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-untyped-call]
     model.tie_weights()
     found = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}

@@ -51,7 +51,7 @@ class Passes:
                 self._pass(self._network.loss, part)
 
     def _pass(self, loss_of: Callable[[Tensor, Tensor], Tensor], tokens: Tensor) -> None:
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             loss = loss_of(tokens[0], tokens[1])
             loss.backward()  # type: ignore[no-untyped-call]
         self._total += loss.detach()
