@@ -163,6 +163,7 @@ def _stop_on_signals(node: "Trainer") -> None:
 
 def _say_goodbye(node: "Trainer") -> None:
     from swarm.api.generation import Sampling, Writer
+    from swarm.corpus.documents import Message
 
     run, head = node.replica.run, node.replica.head
     record = head.record
@@ -175,6 +176,11 @@ def _say_goodbye(node: "Trainer") -> None:
         f"tokens, held-out loss {record.val_loss:.3f}. The model is in {run.store.address}. {next_step}"
     )
     if record.steps:
-        sample = "".join(Writer(run).stream(head.weights, "The", Sampling(max_tokens=80, temperature=0.7)))
+        writer, sampling = Writer(run), Sampling(max_tokens=80, temperature=0.7)
+        prompt = writer.sample_prompt
+        if writer.is_chat:
+            sample = "\n" + "".join(writer.chat(head.weights, [Message("user", prompt)], sampling)).lstrip()
+        else:
+            sample = "".join(writer.stream(head.weights, prompt, sampling))
         out.print("\nA sample:", style="bold")
-        out.print(harmless(f"The{sample}"))
+        out.print(harmless(prompt + sample))
