@@ -95,7 +95,7 @@ def stamp(paths: Sequence[str], outputs: Path) -> str:
     entries: list[object] = []
     budget = _MOST_BYTES_HASHED
     for path in paths:
-        for file in _files_at(path, outputs):
+        for file in files_at(path, outputs):
             with suppress(OSError):
                 status = file.stat()
                 if status.st_size > budget:
@@ -107,7 +107,7 @@ def stamp(paths: Sequence[str], outputs: Path) -> str:
     return digest(entries)
 
 
-def _files_at(path: str, outputs: Path) -> Iterator[Path]:
+def files_at(path: str, outputs: Path) -> Iterator[Path]:
     root = next((parent for parent in Path(path).parents if parent.is_dir()), Path())
     pattern = os.path.join(glob.escape(str(root)), Path(path).relative_to(root))  # noqa: PTH118
     found = [path] if os.path.exists(path) else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH110, PTH207

@@ -155,6 +155,18 @@ def test_work_goes_on_in_its_folder_only_if_it_is_the_same_work_taken_further(tm
     assert len(list(tmp_path.glob("out.earlier-?/work"))) == 2
 
 
+def test_a_mistyped_input_fails_its_stage_and_one_that_an_earlier_stage_makes_does_not(queue, tmp_path):
+    file = tmp_path / "p.toml"
+    file.write_text("""
+        stages.a = { command = "touch made.txt" }
+        stages.b = { command = "true", inputs = "*.txt", needs = "a" }
+        stages.c = { command = "true", inputs = "maid.txt", needs = "a" }
+    """)
+    status = swarm.Pipeline(file).run()
+    assert states(status) == {"a": "done", "b": "done", "c": "failed"}
+    assert "maid.txt, but no file is there" in status.stages[-1].note
+
+
 def test_inputs_are_known_by_their_content_and_never_include_the_outputs(tmp_path):
     root = tmp_path / "[odd]"
     (root / "runs").mkdir(parents=True)

@@ -140,8 +140,8 @@ class _Planner:
 
     def _plan_export(self) -> dict[str, Any]:
         form = (self._text("format") or "hf").strip().lower()
-        if form not in ("hf", "gguf"):
-            raise SwarmError(f"format is {form!r}, but should be hf or gguf.")
+        if form not in ("hf", "gguf", "peft"):
+            raise SwarmError(f"format is {form!r}, but should be hf, gguf or peft.")
         number = str(self._keys["round"]).strip().lower() if "round" in self._keys else None
         if number is not None and number != "best" and not number.isdecimal():
             raise SwarmError(f'round is {self._keys["round"]!r}, but should be a round\'s number or "best".')
@@ -190,8 +190,8 @@ class _Planner:
         if isinstance(given, list):
             names = ((word, _REFERENCE.fullmatch(word)) for word in command)
             command = [self._resolve(word) if it and variable_name(it[1]) in earlier else word for word, it in names]
-        self._reads += self._paths("inputs")
-        return {"command": command}
+        self._reads += (inputs := self._paths("inputs"))
+        return {"command": command, "inputs": inputs}
 
     def _find_kind(self) -> str:
         typed = self._text("kind") or ("command" if "command" in self._keys else self._stage.name)

@@ -14,7 +14,7 @@ from pathlib import Path
 from swarm.api.stages.task import VARIABLE, Task
 from swarm.errors import SwarmError
 from swarm.files import write_whole
-from swarm.jobs.outputs import Origin, begin_output, digest, read_origin, stamp
+from swarm.jobs.outputs import Origin, begin_output, digest, files_at, read_origin, stamp
 from swarm.jobs.pipeline_file import read_pipeline
 from swarm.jobs.reports import tell_queue
 
@@ -166,6 +166,9 @@ def _notify(task: Task) -> None:
 
 def _command(task: Task) -> None:
     command = task.options["command"]
+    for path in task.options["inputs"]:  # only now, since an earlier stage may make them
+        if not any(files_at(path, Path(task.output).parent)):
+            raise SwarmError(f"`inputs` names {path}, but no file is there. Check the path, or leave it out.")
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
         signal.signal(number, signal.SIG_DFL)
     try:
