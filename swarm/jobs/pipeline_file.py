@@ -4,7 +4,6 @@ import difflib
 import graphlib
 import os
 import re
-import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 
 from swarm.errors import SwarmError
 from swarm.files import user_path
+from swarm.toml_files import read_toml
 
-_LARGEST_FILE = 2**20
 _MOST_STAGES = 500
 _NAME = re.compile(r"\w[\w-]{0,63}")
 _FORM = 'Each stage is a table, as in [stages.train], with keys such as needs = ["prepare"] below it.'
@@ -43,7 +42,7 @@ class PipelineFile:
 
 
 def read_pipeline(path: Path) -> PipelineFile:
-    top = _in_one_spelling(_read_toml(path), str(path))
+    top = _in_one_spelling(read_toml(path, "pipeline"), str(path))
     if unknown := [key for key in top if key not in ("folder", "stages")]:
         raise SwarmError(f"{path} has the key {unknown[0]!r} at its top, where only `folder` belongs. {_FORM}")
     tables, folder = top.get("stages"), top.get("folder", f"runs/{path.stem}")
@@ -70,23 +69,6 @@ def variable_name(stage: str) -> str:
 def suggestion(typed: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(typed, known, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_LARGEST_FILE + 1)
-        if len(text) > _LARGEST_FILE:
-            raise SwarmError(f"{path} is over 1 MB, so it is no pipeline. Check the path.")
-        return tomllib.loads(text)
-    except OSError as error:
-        raise SwarmError(f"Cannot read the pipeline {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise SwarmError(f"The pipeline {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SwarmError(
-            f'The pipeline {path} is not valid TOML: {error}. Text goes in straight quotes, as in kind = "train".'
-        ) from None
 
 
 def _in_one_spelling(table: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -20,10 +19,10 @@ from swarm.recipe.fields import as_word
 from swarm.recipe.fine_tuning import fine_tuning_defaults
 from swarm.recipe.presets import DEFAULT_PRESET, PRESETS
 from swarm.recipe.schema import Recipe
+from swarm.toml_files import read_toml
 
 PathLike = str | os.PathLike[str]
 
-_LARGEST_FILE = 2**20
 BUDGET_KEYS = frozenset({"train.tokens", "train.epochs"})
 _RIVAL_KEYS = {
     BUDGET_KEYS: "The budget is given both in tokens and in epochs",
@@ -135,20 +134,7 @@ def _find_file(name: PathLike) -> Path:
 
 
 def _read_file(path: Path) -> dict[str, object]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_LARGEST_FILE + 1)
-        if len(text) > _LARGEST_FILE:
-            raise SwarmError(f"{path} is over 1 MB, so it is no recipe. Training text goes after --data.")
-        return _tidy(tomllib.loads(text), relative_to=path.parent)
-    except OSError as error:
-        raise SwarmError(f"Cannot read the recipe {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise SwarmError(f"The recipe {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SwarmError(
-            f'The recipe {path} is not valid TOML: {error}. Text goes in straight quotes, as in tokens = "20M".'
-        ) from None
+    return _tidy(read_toml(path, "recipe", if_too_large="Training text goes after --data."), relative_to=path.parent)
 
 
 def _tidy(given: Mapping[str, object], relative_to: Path = Path()) -> dict[str, object]:

@@ -181,7 +181,7 @@ def test_a_list_inside_a_record_is_not_taken_for_the_records(key):
             '{"messages": [{"role": "user", "content": [{"image_url": 1}]}]}',
             "line 1: message 1 should be text",
         ),
-        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 9999)[:-20], "cut short"),
+        ("a.jsonl.gz", gzip.compress(b'"a"\n' * 9999, mtime=0)[:-20], "cut short"),
         ("a.txt.zst", COMPRESSORS[".zst"](b"a line\n" * 9999)[:-5], "cut short"),
         ("a.txt.gz", "not compressed", "misnamed"),
         ("a.parquet", parquet(RECORDS)[:-9], "as Parquet"),
