@@ -44,7 +44,7 @@ def evaluate(
     codec, seq_len = TextCodec(run.tokenizer), run.recipe.train.seq_len
     pieces: Iterable[Tokens]
     if "data.sources" in keys:
-        wanted = recipe_from_keys(keys, base=run.recipe).data
+        wanted = recipe_from_keys({"data.tokenizer": None, **keys}, base=run.recipe).data  # the run has its own copy
         for key in ("encoding", "text_column"):
             if f"data.{key}" not in keys and (value := getattr(wanted, key)) != getattr(DataSettings(), key):
                 log.info("Reading with the run's own data.%s, %r. --set gives another.", key, value)

@@ -13,7 +13,7 @@ from swarm.engines.native import NativePredictor
 from swarm.run.replica import Replica
 from swarm.run.run import open_run
 from swarm.stores import open_store
-from tests.commands import sentences
+from tests.commands import MICRO, sentences
 
 PROMPT = "The old sailor paints 山水.\nZoë"
 
@@ -87,3 +87,14 @@ def test_export_takes_a_kept_round_or_the_best_and_overwrites_only_an_export(tra
     assert (swarm.export(store, tmp_path / "out", round="best") / "model.safetensors").read_bytes() == final
     with pytest.raises(swarm.SwarmError, match="not empty"):
         swarm.export(store, store)
+
+
+def test_token_files_are_scored_where_the_runs_tokenizer_file_is_missing(trained, tmp_path):
+    tokenizer = shutil.copy(trained / "tokenizer.json", tmp_path)
+    ids = AutoTokenizer.from_pretrained(trained)(sentences(300)).input_ids
+    np.array(ids, "<u2").tofile(tmp_path / "ids.bin")
+    settings = {key: value for key, value in MICRO.items() if key != "model.vocab_size"} | {"data.tokenizer": tokenizer}
+    swarm.init(tmp_path / "run", data=tmp_path / "ids.bin", settings=settings)
+    before = swarm.evaluate(tmp_path / "run", data=tmp_path / "ids.bin")
+    (tmp_path / "tokenizer.json").unlink()
+    assert swarm.evaluate(tmp_path / "run", data=tmp_path / "ids.bin") == before
