@@ -68,6 +68,7 @@ def _count_lines_before_error(decoder: io.IncrementalNewlineDecoder, raw: bytes)
 def _not_text(file: DataFile, line: int, cause: str, example: str) -> SwarmError:
     encoding = file.encoding
     return SwarmError(
-        f"{file.at(line)}, is not {encoding} text: {cause}. Save the file as {encoding}, or name the encoding of all the files, "
-        f"as in `--set data.encoding={example}` (usual ones: utf-8, utf-16, utf-16-le, cp1252, latin-1, gb18030)."
+        f"{file.at(line)}, is not {encoding} text: {cause}. Save the file as {encoding}, or name the encoding of "
+        f"all the files, as in `--set data.encoding={example}` "
+        "(usual ones: utf-8, utf-16, utf-16-le, cp1252, latin-1, gb18030)."
     )
