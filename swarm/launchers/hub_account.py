@@ -1,5 +1,6 @@
 """The Hub account whose token this machine has, with every failure turned into a message for the user."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -20,7 +21,7 @@ def has_gpu(hardware: str | None) -> bool:
     return hardware is not None and hardware != ZERO_GPU and not hardware.startswith("cpu-")
 
 
-class HubAccount:
+class HubAccount(ABC):
     manages: str
     known_hardware: Sequence[str]
 
@@ -58,8 +59,9 @@ class HubAccount:
         if hardware not in known:
             raise SwarmError(f"--hardware is {hardware!r}, but should be one of: {', '.join(known)}.")
 
+    @abstractmethod
     def _offers(self) -> Sequence[JobHardwareInfo]:
-        raise NotImplementedError
+        """The hardware that the Hub rents for this kind of node."""
 
     @contextmanager
     def _call(self, subject: str) -> Iterator[None]:
