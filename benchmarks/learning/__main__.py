@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     race = parts.add_parser("race", parents=[common], help="`swarm train` against PyTorch, on an idle machine")
     race.add_argument("--seconds", type=float, default=300, help="PyTorch's")
     race.add_argument("--lr", type=float, default=0.003, help="PyTorch's; `sweep` finds it")
-    race.add_argument("--tokens", nargs="+", default=["1.7M", "2.1M"], help="our budgets")
+    race.add_argument("--tokens", nargs="+", default=["1.5M", "1.8M"], help="our budgets")
 
     swarms = parts.add_parser("swarms", parents=[common], help="1 to 8 nodes, in simulated time")
     swarms.add_argument("--steps", type=int, default=3000, help="of one node alone")

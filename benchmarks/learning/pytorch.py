@@ -41,7 +41,7 @@ def _train(rank: int, folder: Path, processes: int, seconds: float) -> None:
     group = distributed.FileStore(str(folder / "group"), processes)
     distributed.init_process_group("gloo", store=group, rank=rank, world_size=processes, pg_options=options)
     shared = (
-        DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+        DistributedDataParallel(model, forward_sync_buffers=False, gradient_as_bucket_view=True)
         if processes > 1
         else model
     )
