@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import psutil
 
@@ -17,6 +17,7 @@ from swarm.errors import SwarmError
 from swarm.jobs.gpus import GpuWatch, cool_down_seconds
 from swarm.jobs.job import GRACE_SECONDS
 from swarm.jobs.load import CpuWatch
+from swarm.jobs.share import Claim, Share
 from swarm.node.node import NodeOptions, Progress
 from swarm.run.replica import Replica
 from swarm.run.run import Run
@@ -26,16 +27,6 @@ from swarm.units import format_duration
 log = logging.getLogger(__name__)
 
 _TICK = 0.25
-
-
-@dataclass(frozen=True)
-class Share:
-    cpus: int = 0
-    gpus: frozenset[int] = frozenset()
-    why_less: str = "watching the load"
-
-    def covers(self, other: "Share") -> bool:
-        return self.cpus >= other.cpus and self.gpus >= other.gpus
 
 
 class IdleNode:
@@ -54,6 +45,7 @@ class IdleNode:
         # Each leaving costs the store a round.
         self._cool_down = max(cool_down_seconds(), run.store.shortest_round(1))
         self._cpus, self._gpus = CpuWatch(self._cool_down), GpuWatch(self._cool_down)
+        self._claim = Claim(longest_wait=self._cool_down / 2)
         self._last_round = self.replica.head.record.round + (options.rounds or math.inf)
         self._deadline = math.inf
         self._shift: Shift | None = None
@@ -150,7 +142,11 @@ class IdleNode:
         return Shift(self.replica.run.store.address, options, environment)
 
     def _look(self) -> Share | None:
-        """What we may use now. None until the load has been measured."""
+        """What to use now. None until the load has been measured."""
+        spare = self._spare()
+        return spare and self._claim.take(spare, time.monotonic())
+
+    def _spare(self) -> Share | None:
         free, why = self._free_gpus()
         if (spare := self._cpus.look()) is None:
             return None
@@ -177,7 +173,7 @@ class IdleNode:
         return self._is_stopping or time.monotonic() >= self._deadline
 
     def _is_over(self) -> bool:
-        return self.replica.head.record.state in ("finished", "stopped")
+        return self.replica.head.record.is_over
 
 
 def _is_descendant(pid: int) -> bool:

@@ -1,6 +1,7 @@
 """Giving way on GPUs, through the real binding and a stand-in for NVIDIA's library; and on CPUs."""
 
 import os
+import random
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 
 from swarm.jobs import load
 from swarm.jobs.load import CpuWatch, Sample
+from swarm.jobs.share import Claim, Share
 from tests.commands import wait_for
 
 STRANGER = os.getpid()
@@ -85,3 +87,30 @@ def test_a_childs_cpu_time_is_ours_while_it_runs_and_the_machine_counts_it_too()
         during = load.take_sample()
         child.communicate(b"\n")
     assert during.ours - before.ours > 0.3 and during.pools[0][1] - before.pools[0][1] > 0.2
+
+
+@pytest.mark.parametrize("cpus", [2, 16])
+@pytest.mark.parametrize("seed", range(10))
+def test_two_idle_nodes_that_start_together_settle_down_and_keep_the_machine_at_work(cpus, seed):
+    """A node takes five seconds to start, and whoever is at work shares the CPUs evenly."""
+    dice, used, shares, working_from, history = random.Random(seed), [0, 0], [0, 0], [0, 0], []
+    watches = [CpuWatch(60, lambda n=n: Sample(second, [(cpus, sum(used))], used[n])) for n in (0, 1)]
+    claims = [Claim(30, dice), Claim(30, dice)]
+    for second in range(1800):
+        workers = [share * (second >= since) for share, since in zip(shares, working_from, strict=True)]
+        for n in (0, 1):
+            used[n] += workers[n] * cpus / max(cpus, sum(workers))
+        for n in (0, 1):
+            if (spare := watches[n].look()) is None:
+                continue
+            if (share := claims[n].take(Share(spare), second).cpus) != shares[n]:
+                shares[n], working_from[n] = share, second + 5
+        history.append(tuple(shares))
+    assert (cpus, cpus) in history
+    assert set(history[-600:]) == {tuple(shares)} and cpus - 1 <= sum(shares) <= cpus
+
+
+def test_what_others_need_is_given_back_at_once_even_while_waiting_to_take_more():
+    claim, one, both, other = Claim(30), Share(1, frozenset({0})), Share(1, frozenset({0, 1})), Share(1, frozenset({1}))
+    offers = [(one, 0), (both, 1), (other, 1), (both, 1), (both, 31), (Share(), 31)]
+    assert [claim.take(*offer) for offer in offers] == [one, one, other, other, both, Share()]
