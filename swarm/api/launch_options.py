@@ -1,15 +1,14 @@
 """Checking what a launch asks for, before anything is created."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 
 from swarm.api.opening import Address
 from swarm.api.training import node_options
 from swarm.errors import SwarmError
 from swarm.launchers import slurm
-from swarm.units import parse_bytes, parse_duration
+from swarm.units import checked_bytes, checked_number, checked_seconds
 
 MOST_NODES = 100
 _LEAST_MEMORY = 100 * 10**6
@@ -25,41 +24,39 @@ _TAKEN_BY = {
 }
 _SCHEDULERS = ("slurm", "ray")
 
-Number = TypeVar("Number", int, float)
-
 
 @dataclass(frozen=True)
 class LaunchOptions:
-    """None for what was not given."""
+    """With the defaults of `launch`: one that differs was given."""
 
-    hardware: str | None
-    public: bool | None
-    hosts: str | Sequence[str] | None
-    python: str | None
-    cpus: int | None
-    gpus: int | str | Sequence[int] | None
-    memory: int | str | None
-    partition: str | None
-    time_limit: float | str | None
-    sbatch: Sequence[str] | None
-    workers: int | None
-    device: str | None
-    engine: str | None
-    name: str | None
-    duration: float | str | None
-    rounds: int | None
-    when_idle: bool | None
-    notify: str | None
-    workdir: Address | None
+    hardware: str | None = None
+    public: bool | None = None
+    hosts: str | Sequence[str] | None = None
+    python: str | None = None
+    cpus: int | None = None
+    gpus: int | str | Sequence[int] | None = None
+    memory: int | str | None = None
+    partition: str | None = None
+    time_limit: float | str | None = None
+    sbatch: Sequence[str] | None = None
+    workers: int | None = None
+    device: str = "auto"
+    engine: str = "auto"
+    name: str | None = None
+    duration: float | str | None = None
+    rounds: int | None = None
+    when_idle: bool = False
+    notify: str | None = None
+    workdir: Address | None = None
 
     def check(self, kind: str, nodes: int | None) -> None:
         if kind not in _TAKEN_BY:
             raise SwarmError(f"There is no launcher named {kind!r}. Use one of: {', '.join(_TAKEN_BY)}.")
-        if nodes is not None and not (isinstance(nodes, int) and 1 <= nodes <= MOST_NODES):
-            raise SwarmError(f"-n is {nodes!r}, but should be a whole number from 1 to {MOST_NODES}.")
-        for name, value in asdict(self).items():
-            if value is not None and name not in _TAKEN_BY[kind]:
-                raise SwarmError(f"The {kind} launcher has no `{name}`. It takes: {', '.join(_TAKEN_BY[kind])}.")
+        if nodes is not None and checked_number("-n", nodes, 1) > MOST_NODES:
+            raise SwarmError(f"-n is {nodes}, but should be {MOST_NODES} at most.")
+        for each in fields(self):
+            if getattr(self, each.name) != each.default and each.name not in _TAKEN_BY[kind]:
+                raise SwarmError(f"The {kind} launcher has no `{each.name}`. It takes: {', '.join(_TAKEN_BY[kind])}.")
         for flag, count, least in (("--cpus", self.cpus, 1), ("--gpus", self.gpus, 0)) if kind in _SCHEDULERS else ():
             if count is not None and not (isinstance(count, int) and count >= least):
                 raise SwarmError(f"{flag} is {count!r}, but should be how many each node gets, {least} or more.")
@@ -81,44 +78,47 @@ class Join:
     flags: list[str]
     seconds: float | None
     wants_torch: bool
+    notify: str | None = field(repr=False)
 
 
 def join_options(kind: str, options: LaunchOptions) -> Join:
     """As `swarm join` will read them on the other machine."""
-    workers, device, gpus = options.workers, options.device, options.gpus
+    workers, device, gpus = options.workers, options.device.strip().lower(), options.gpus
     if kind in _SCHEDULERS:  # neither need keep a node away from the CPUs and GPUs that it was not given
-        device, gpus = device or ("cuda" if options.gpu_count else "cpu"), None
-        workers = workers or (None if options.gpu_count else options.cpu_count)
+        if device == "auto":
+            device = "cuda" if options.gpu_count else "cpu"
+        workers, gpus = workers or (None if options.gpu_count else options.cpu_count), None
     checked = node_options(
         workers=options.workers,
-        device=device or "auto",
+        device=device,
         gpus=[gpus] if isinstance(gpus, int) else gpus,
-        engine=options.engine or "auto",
+        engine=options.engine,
         name=options.name,
         duration=options.duration,
         rounds=options.rounds,
-        notify=options.notify or os.environ.get("SWARM_NOTIFY"),
+        notify=options.notify,
     )
     resources = checked.resources
     if kind in _SCHEDULERS and resources.device == "cuda" and not options.gpu_count:
         raise SwarmError("--device cuda needs --gpus N, the number of GPUs that each node is given.")
     values = {
         "workers": workers,
-        "device": device and resources.device,
+        "device": resources.device != "auto" and resources.device,
         "gpus": resources.gpus and ",".join(map(str, resources.gpus)),
-        "engine": options.engine and resources.engine,
+        "engine": resources.engine != "auto" and resources.engine,
         "workdir": options.workdir and os.fspath(options.workdir),
     }
     flags = [f"--{flag}={value}" for flag, value in values.items() if value]
     wants_torch = resources.engine == "torch" or resources.device in ("cuda", "mps") or resources.gpus is not None
-    return Join([*flags, "--when-idle"] if options.when_idle else flags, checked.seconds, wants_torch)
+    notify = checked.notifier.url if checked.notifier else None
+    return Join([*flags, "--when-idle"] if options.when_idle else flags, checked.seconds, wants_torch, notify)
 
 
 def slurm_request(options: LaunchOptions) -> slurm.Request:
-    seconds = _parsed("--time", options.time_limit, parse_duration)
+    seconds = None if options.time_limit is None else checked_seconds("--time-limit", options.time_limit)
     if seconds is not None and seconds < slurm.SHORTEST_TIME_LIMIT:
-        raise SwarmError(f"--time is {options.time_limit!r}, but should be 5m or more. Give its unit, as in 4h.")
-    memory = _parsed("--memory", options.memory, parse_bytes)
+        raise SwarmError(f"--time-limit is {options.time_limit!r}, but should be 5m or more. Give its unit, as in 4h.")
+    memory = None if options.memory is None else checked_bytes("--memory", options.memory)
     if memory is not None and memory < _LEAST_MEMORY:
         raise SwarmError(f"--memory is {options.memory!r}, which no node fits in. Give its unit, as in 8G.")
     others = [options.sbatch] if isinstance(options.sbatch, str) else list(options.sbatch or ())
@@ -128,10 +128,3 @@ def slurm_request(options: LaunchOptions) -> slurm.Request:
     if request.names_its_gpus and not request.gpus:
         raise SwarmError("--sbatch asks for GPUs, which the node would leave idle. Also give their number with --gpus.")
     return request
-
-
-def _parsed(flag: str, value: Number | str | None, parse: Callable[[str], Number]) -> Number | None:
-    try:
-        return parse(value) if isinstance(value, str) else value
-    except ValueError as error:
-        raise SwarmError(f"{flag} is {value!r}, but {error}.") from None

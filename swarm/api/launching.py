@@ -1,13 +1,12 @@
 """Starting nodes on other machines, and finding and stopping them again."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Literal
 
 from swarm.api.launch_options import LaunchOptions, join_options, slurm_request
-from swarm.api.opening import Address, patiently
+from swarm.api.opening import Address, open_history, patiently, run_at
 from swarm.api.training import LONGEST_NAME
 from swarm.errors import SwarmError
 from swarm.files import user_path
@@ -19,8 +18,7 @@ from swarm.launchers.roster import Launched, Seat
 from swarm.launchers.sites import KINDS, open_sites, ray_launcher
 from swarm.launchers.space import launch_spaces, list_spaces, stop_spaces
 from swarm.launchers.space_account import SpaceAccount
-from swarm.run.history import read_history
-from swarm.run.run import Run, open_run
+from swarm.run.run import Run
 from swarm.stores import open_store
 from swarm.units import format_duration
 
@@ -30,7 +28,7 @@ _UNSTOPPED = ("unknown", "stopping")
 
 
 def launch(
-    kind: Literal["space", "hf-job", "ssh", "slurm", "ray"],
+    launcher: Literal["space", "hf-job", "ssh", "slurm", "ray"],
     store: Address,
     nodes: int | None = None,
     *,
@@ -45,8 +43,8 @@ def launch(
     time_limit: float | str | None = None,
     sbatch: Sequence[str] | None = None,
     workers: int | None = None,
-    device: str | None = None,
-    engine: str | None = None,
+    device: str = "auto",
+    engine: str = "auto",
     name: str | None = None,
     duration: float | str | None = None,
     rounds: int | None = None,
@@ -56,8 +54,8 @@ def launch(
 ) -> list[Launched]:
     """Have `nodes` nodes train the run in `store`, counting those of an earlier call. Returns all that it has there.
 
-    The default is one, or one on each of the `hosts`. The options are those of `swarm launch KIND`: `gpus` is how many
-    each node gets on Slurm and Ray, and which ones over ssh. It raises if a node does not start; the others go on.
+    The default is one, or one on each of the `hosts`. The options are those of `swarm launch LAUNCHER`: `gpus` is how
+    many each node gets on Slurm and Ray, and which ones over ssh. It raises if a node does not start; the others go on.
     """
     options = LaunchOptions(
         hardware=hardware,
@@ -76,14 +74,14 @@ def launch(
         name=name,
         duration=duration,
         rounds=rounds,
-        when_idle=when_idle or None,
+        when_idle=when_idle,
         notify=notify,
         workdir=workdir,
     )
-    options.check(kind, nodes)
-    if kind == "space":
+    options.check(launcher, nodes)
+    if launcher == "space":
         return _launch_spaces(store, nodes or 1, options)
-    return _launch_fleet(kind, store, nodes, options)
+    return _launch_fleet(launcher, store, nodes, options)
 
 
 def list_launched(store: Address) -> list[Launched]:
@@ -122,8 +120,8 @@ def _launch_spaces(store: Address, count: int, options: LaunchOptions) -> list[L
     environment.check_is_shared(address, "a Space")
     account = SpaceAccount()
     _check_account(account, options)
-    run = _run_at(store)
-    if (state := patiently(lambda: read_history(run)).newest.state) != "running":
+    run, history = open_history(store)
+    if (state := history.newest.state) != "running":
         log.warning("The run is %s, so the Spaces will show it and train nothing until it goes on.", state)
     return launch_spaces(run, account, count, hardware=options.hardware, workers=options.workers, public=options.public)
 
@@ -148,9 +146,9 @@ def _launch_fleet(kind: str, store: Address, count: int | None, options: LaunchO
 
 def _plan(kind: str, store: Address, options: LaunchOptions) -> tuple[Run, Plan]:
     join = join_options(kind, options)
-    run = _run_at(store)
-    newest = patiently(lambda: read_history(run)).newest
-    if newest.state in ("finished", "stopped"):
+    run, history = open_history(store)
+    newest = history.newest
+    if newest.is_over:
         remedy = "Raise its budget with `swarm set`" if newest.state == "finished" else "Open it with `swarm resume`"
         raise SwarmError(f"The run has {newest.state}, so nodes would have nothing to do. {remedy} first.")
     if newest.state == "paused":
@@ -158,7 +156,6 @@ def _plan(kind: str, store: Address, options: LaunchOptions) -> tuple[Run, Plan]
     address = run.store.address
     # A Slurm job inherits this environment and home folder, and with them a login that can renew itself.
     keys = {} if kind == "slurm" else environment.store_keys(address) | environment.hub_endpoint(address)
-    notify = options.notify or os.environ.get("SWARM_NOTIFY")
     needed = bundle.requirements(bundle.extras_for(run, wants_torch=join.wants_torch or has_gpu(options.hardware)))
     return run, Plan(
         store=str(user_path(address).absolute()) if environment.is_folder(address) else address,
@@ -169,7 +166,7 @@ def _plan(kind: str, store: Address, options: LaunchOptions) -> tuple[Run, Plan]
         seconds=join.seconds,
         rounds=options.rounds,
         first_round=newest.round,
-        secrets=keys | ({"SWARM_NOTIFY": notify} if notify else {}),
+        secrets=keys | ({"SWARM_NOTIFY": join.notify} if join.notify else {}),
         placement=asdict(replace(options, hosts=None, notify=None, duration=None)),
     )
 
@@ -213,4 +210,4 @@ def _with_fleet(run: Run, kind: str, act: Callable[[Fleet], list[Launched]]) -> 
 
 def _run_at(store: Address) -> Run:
     """A mistyped address must not read as "nothing is running"."""
-    return patiently(lambda: open_run(open_store(store)))
+    return patiently(lambda: run_at(store))

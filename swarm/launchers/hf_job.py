@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from huggingface_hub import JobHardware, JobInfo, Volume
-from huggingface_hub._jobs_api import JobHardwareInfo
+from huggingface_hub import JobHardware, JobHardwareInfo, JobInfo, Volume
 from huggingface_hub.errors import HfHubHTTPError
 
 from swarm.errors import SwarmError
-from swarm.launchers.hub_account import HubAccount
+from swarm.launchers.hub_account import HubAccount, reason_given
 from swarm.launchers.remote.order import ALIVE, MARK, Order, Report
 from swarm.launchers.roster import Launched, Seat
 from swarm.launchers.site import Site
@@ -85,10 +84,9 @@ class JobAccount(HubAccount, Site):
             except HfHubHTTPError as error:
                 if error.response.status_code not in (400, 402, 403, 422):
                     raise
-                reason = (error.server_message or "no reason given").strip().partition("\n")[0].rstrip(".")
                 raise SwarmError(
-                    f"The Hub refused the Job ({reason}). Jobs need credit in your account, and a token that may "
-                    "manage them."
+                    f"The Hub refused the Job ({reason_given(error)}). Jobs need credit in your account, and a token "
+                    "that may manage them."
                 ) from None
         log.info("Submitted %s", job.url)
 

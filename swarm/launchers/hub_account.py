@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
-from huggingface_hub import HfApi, get_token
-from huggingface_hub._jobs_api import JobHardwareInfo
+from huggingface_hub import HfApi, JobHardwareInfo, get_token
+from huggingface_hub.errors import HfHubHTTPError
 
 from swarm.errors import SwarmError
 from swarm.stores.hub_client import store_call
@@ -19,6 +19,10 @@ _UNITS_PER_HOUR = {"second": 3600, "minute": 60, "hour": 1}
 def has_gpu(hardware: str | None) -> bool:
     """One that a node can train on: ZeroGPU lends its GPU for a minute at a time."""
     return hardware is not None and hardware != ZERO_GPU and not hardware.startswith("cpu-")
+
+
+def reason_given(refusal: HfHubHTTPError) -> str:
+    return (refusal.server_message or "no reason given").strip().partition("\n")[0].rstrip(".")
 
 
 class HubAccount(ABC):

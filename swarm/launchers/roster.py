@@ -3,6 +3,7 @@
 An entry is written before the thing it names is made. So nothing runs unlisted, but an entry may name nothing.
 """
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -10,12 +11,14 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
+from swarm.errors import SwarmError
 from swarm.run.paths import RUN_FILE
 from swarm.stores import Store
 
 # An ssh destination, a Slurm cluster's name, a Ray cluster's address or a Hub account. Never an option or a path.
 PLACE = re.compile(r"(?!.*@-)\w[\w.@:+-]{0,199}", re.ASCII)
 _NUMBERED = re.compile(rf"({PLACE.pattern})/([1-9][0-9]{{0,3}})", re.ASCII)
+FORMAT = 1  # of all that a launch leaves in a store or a Space
 _FOLDER = "launched"
 _SUFFIX = ".json"
 
@@ -24,7 +27,7 @@ _SUFFIX = ".json"
 class Launched:
     """One node that a launcher started."""
 
-    kind: str
+    launcher: str
     name: str
     state: str
     hardware: str | None = None
@@ -35,9 +38,9 @@ class Launched:
 
 
 class Entry(BaseModel):
-    """Only ever shown or compared."""
+    """Only ever shown or compared. A node of any version must be able to read its `stop`."""
 
-    format: int = 1
+    format: int = FORMAT
     run_id: str
     name: str
     digest: str | None = None  # of all that it was launched with
@@ -83,7 +86,16 @@ def seats(store: Store, kind: str, run_id: str) -> dict[Seat, Entry]:
     """Without any whose path no launcher could have written."""
     matches = filter(None, map(_NUMBERED.fullmatch, keys(store, kind)))
     found = sorted(Seat(kind, match[1], int(match[2])) for match in matches)
-    return {seat: _parse(store.get(seat.path)) or Entry(run_id=run_id, name=seat.key) for seat in found}
+    contents = {seat: store.get(seat.path) or b"" for seat in found}
+    for seat, content in contents.items():
+        refuse_if_newer(content, f"the {kind} node {seat.key}")
+    return {seat: _parse(content) or Entry(run_id=run_id, name=seat.key) for seat, content in contents.items()}
+
+
+def refuse_if_newer(content: bytes, what: str) -> None:
+    with suppress(ValueError, TypeError, KeyError):
+        if json.loads(content)["format"] > FORMAT:
+            raise SwarmError(f"A newer swarmtrain launched {what}. Upgrade swarmtrain to list, change or stop it.")
 
 
 def is_wanted(store: Store, path: str) -> bool:
@@ -98,7 +110,7 @@ def path_of(kind: str, key: str) -> str:
     return f"{_FOLDER}/{kind}/{key}{_SUFFIX}"
 
 
-def _parse(content: bytes | None) -> Entry | None:
+def _parse(content: bytes) -> Entry | None:
     with suppress(ValueError):
-        return Entry.model_validate_json(content or b"")
+        return Entry.model_validate_json(content)
     return None

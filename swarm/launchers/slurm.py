@@ -27,7 +27,7 @@ DEFAULT_TIME_LIMIT = 4 * 3600.0
 SHORTEST_TIME_LIMIT = 5 * 60.0
 _WARNING_SECONDS = 120
 _OURS = ("job-name", "signal", "requeue", "no-requeue", "output", "error", "export", "array", "wrap", "wait", "nodes")
-_HAVE_OPTIONS = {"time": "--time", "cpus-per-task": "--cpus"}
+_HAVE_OPTIONS = {"time": "--time-limit", "cpus-per-task": "--cpus"}
 _PLACEHOLDER = re.compile("%[jtAa]")
 
 
@@ -79,7 +79,7 @@ class Cluster(Site):
         try:
             import submitit
         except ModuleNotFoundError:
-            raise SwarmError("Slurm needs submitit. Install it with `pip install 'swarmtrain[slurm]'`.") from None
+            raise SwarmError("Slurm needs submitit. Install it with `pip install submitit`.") from None
 
         slot = Slot(self._run_id, seat.path)
         if found := _PLACEHOLDER.search(str(slot.folder)):

@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, SpaceHardware, SpaceRuntime
-from huggingface_hub._jobs_api import JobHardwareInfo
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, JobHardwareInfo, SpaceHardware, SpaceRuntime
 from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from swarm.errors import SwarmError
 from swarm.launchers.environment import Environment
-from swarm.launchers.hub_account import ZERO_GPU, HubAccount
+from swarm.launchers.hub_account import ZERO_GPU, HubAccount, reason_given
+from swarm.launchers.roster import refuse_if_newer
 from swarm.launchers.space_files import MARK_FILE, Mark
 from swarm.stores.hub import MOST_OPERATIONS
 
@@ -40,8 +40,9 @@ class SpaceAccount(HubAccount):
                 file = self._api.hf_hub_download(space, MARK_FILE, repo_type="space", cache_dir=scratch)
             except RemoteEntryNotFoundError:
                 return None
+            refuse_if_newer(content := Path(file).read_bytes(), _called(space))
             with suppress(ValueError):
-                return Mark.model_validate_json(Path(file).read_bytes())
+                return Mark.model_validate_json(content)
         return None
 
     def paths(self, space: str) -> list[str]:
@@ -122,7 +123,7 @@ class SpaceAccount(HubAccount):
                 ) from None
             if error.response.status_code not in (402, 403):
                 raise
-            reason = (error.server_message or "no reason given").strip().partition("\n")[0].rstrip(".")
+            reason = reason_given(error)
             advice = (
                 "A free account may have two ZeroGPU Spaces, once its email is verified and it is 30 days old. "
                 "Lower -n, delete a ZeroGPU Space that you no longer need, or take a paid plan."

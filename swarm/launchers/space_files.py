@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from swarm.launchers.bundle import requirements, source_files
 from swarm.launchers.environment import Environment, fingerprint
+from swarm.launchers.roster import FORMAT
 
 MARK_FILE = "swarmtrain.json"
 APP_FILE = "space_app.py"
@@ -43,6 +44,7 @@ This Space is one node of a swarmtrain run: it trains, and shows the run's dashb
 class Mark(BaseModel):
     """Says whose Space this is, and what it was last given. It is written last."""
 
+    format: int = FORMAT
     store: str
     digest: str = ""
     variables: list[str] = []

@@ -5,27 +5,18 @@ import pytest
 
 import swarm
 from swarm.stores import open_store
-from tests.commands import sentences
+from tests.commands import MICRO, sentences
 from tests.launchers.nodes import AWKWARD, holders
 
-MICRO = {
-    "model.hidden_size": 32,
-    "model.num_hidden_layers": 1,
-    "model.intermediate_size": 64,
-    "model.vocab_size": 300,
-    "train.seq_len": 32,
-    "train.batch_tokens": 128,
-    "merge.every_steps": 50,
-    "merge.min_seconds": 1,
-    "merge.momentum": 0,  # it would overshoot in rounds as uneven as these
-}
+# Momentum would overshoot in rounds as uneven as these.
+QUICK_ROUNDS = {"merge.every_steps": 50, "merge.min_seconds": 1, "merge.momentum": 0}
 
 
 @pytest.fixture(scope="package")
 def run_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("launch")
     (folder / "text.txt").write_text(sentences(6000))
-    swarm.init(folder / "run", data=folder / "text.txt", tokens="1B", settings=MICRO)
+    swarm.init(folder / "run", data=folder / "text.txt", tokens="1B", settings=MICRO | QUICK_ROUNDS)
     store = open_store(folder / "run")
     return {path: store.get(path) for path in store.list("")}
 

@@ -1,11 +1,11 @@
-"""What the real servers of these tests share: free ports, short paths, and ending all that they started."""
+"""What the real servers of these tests share: short paths, and ending all that they started."""
 
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -16,11 +16,6 @@ _SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin"
 
 def program(name, package):
     return shutil.which(name, path=_SEARCH_PATH) or pytest.fail(f"{name} is missing. Install Debian's {package}.")
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def is_listening(port):

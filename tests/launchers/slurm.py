@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from tests.commands import wait_for
-from tests.launchers.daemons import addresses_listened_on, daemon, free_ports, program
+from tests.launchers.daemons import addresses_listened_on, daemon, program
+from tests.servers import free_ports
 
 # Jobs in "urgent" preempt the others. `cred_expire` is also how long a requeued job must wait.
 CONFIG = """

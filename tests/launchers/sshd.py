@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.commands import wait_for
-from tests.launchers.daemons import daemon, free_ports, is_listening, program
-from tests.servers import NO_OUTSIDE_SERVICES
+from tests.launchers.daemons import daemon, is_listening, program
+from tests.servers import NO_OUTSIDE_SERVICES, free_ports
 
 
 @contextmanager

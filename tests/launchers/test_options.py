@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import swarm
-from swarm.launchers import slurm
+from swarm.cli.main import app
+from swarm.launchers import roster, slurm
 from swarm.stores import open_store
 from tests.launchers.nodes import states
 
@@ -85,6 +87,31 @@ def test_a_roster_can_name_a_host_and_nothing_else(folder_store, calls):
     assert ssh[-3:-1] == ["--", "box"] and "evil" not in str(ssh) and "-oForwardAgent=no" in ssh
     assert scontrol[1:] == ["show", "config"]
     assert [node.state for node in swarm.stop_launched(folder_store)] == ["asked to stop"] * 2
+
+
+def test_what_a_newer_version_launched_is_left_alone_but_its_nodes_still_hear_a_stop(folder_store, calls):
+    store, path = open_store(folder_store), "launched/ssh/box/1.json"
+    store.put({path: (entry := b'{"format": 2, "run_id": "a", "name": "box", "stop": true, "more": 1}')})
+    for call in (swarm.list_launched, swarm.stop_launched):
+        with pytest.raises(swarm.SwarmError, match="A newer swarmtrain launched the ssh node box/1"):
+            call(folder_store)
+    assert store.get(path) == entry and not calls() and not roster.is_wanted(store, path)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["ssh", "--host", "a", "--host", "b", "--gpus", "0,1", "--when-idle"],
+        ["slurm", "--time-limit", "1h", "--sbatch", "qos=low", "--workdir", "w"],
+        ["ray", "-n", "2", "--cpus", "2"],
+    ],
+)
+def test_each_command_hands_its_options_to_its_launcher(folder_store, calls, command):
+    """Each gets as far as its cluster, which is down."""
+    result = CliRunner().invoke(app, ["launch", *command, "--for", "1h", folder_store])
+    assert isinstance(result.exception, swarm.SwarmError)
+    result_of = {"ssh": "a did not start", "slurm": "Slurm does not answer", "ray": "Ray"}
+    assert result_of[command[0]] in str(result.exception)
 
 
 @pytest.mark.parametrize("own", [[], ["gres=gpu:a100:2"]])

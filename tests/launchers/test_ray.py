@@ -9,8 +9,9 @@ import pytest
 
 from tests.commands import is_gone, wait_for
 from tests.launchers import nodes, ray_head
-from tests.launchers.daemons import addresses_listened_on, daemon, free_ports, short_folder
+from tests.launchers.daemons import addresses_listened_on, daemon, short_folder
 from tests.launchers.nodes import joins
+from tests.servers import free_ports
 
 pytestmark = pytest.mark.slow
 

@@ -44,7 +44,7 @@ def preempt(folder):
 
 def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_store, cli, tmp_path):
     secret = "json://127.0.0.1:9/a-secret-hook"  # never called: the run neither ends nor fails
-    command = ["launch", "slurm", "-n", 2, "--time", "1h", "--sbatch", f"comment={AWKWARD}", "--", AWKWARD]
+    command = ["launch", "slurm", "-n", 2, "--time-limit", "1h", "--sbatch", f"comment={AWKWARD}", "--", AWKWARD]
     cli.run(*command, env={"SWARM_NOTIFY": secret})
     nodes.training(tmp_path, BOTH)
     first, second = jobs()

@@ -204,7 +204,7 @@ def test_an_s3_store_gives_its_keys_as_secrets_and_no_hub_token(hub, s3, new_run
         ({"nodes": 0}, "write", "-n is 0"),
         ({"workers": 0}, "write", "--workers is 0"),
         ({"hardware": "abacus"}, "write", "one of: cpu-basic"),
-        ({"kind": "cloud"}, "write", "no launcher"),
+        ({"launcher": "cloud"}, "write", "no launcher"),
         ({}, "read", "read-only"),
         ({}, "expired", "invalid or has expired"),
         ({}, None, "none was found"),
@@ -214,7 +214,7 @@ def test_a_mistake_is_refused_before_anything_is_created(hub, store, monkeypatch
     monkeypatch.setenv("HF_TOKEN", hub.add_token(role) if role else "")
     before = list(hub.repos), hub.commits
     with pytest.raises(swarm.SwarmError, match=cause):
-        swarm.launch(**{"kind": "space", "store": store} | changes)
+        swarm.launch(**{"launcher": "space", "store": store} | changes)
     assert (list(hub.repos), hub.commits) == before
 
 
@@ -241,6 +241,18 @@ def test_a_space_of_a_store_that_was_renamed_is_reported_and_not_passed_over(hub
     assert "node-1 is left out" in caplog.text
     with pytest.raises(swarm.SwarmError, match="node-1 may still be running"):
         swarm.stop_launched(renamed.address)
+
+
+def test_a_space_that_a_newer_version_launched_is_not_overwritten(hub, store):
+    swarm.launch("space", store)
+    mark = json.loads(hub.repo(FIRST, "space").files["swarmtrain.json"].content)
+    assert mark["format"] == 1
+    newer = json.dumps(mark | {"format": 2}).encode()
+    HfApi().upload_file(path_or_fileobj=newer, path_in_repo="swarmtrain.json", repo_id=FIRST, repo_type="space")
+    head = hub.repo(FIRST, "space").head
+    with pytest.raises(swarm.SwarmError, match=f"A newer swarmtrain launched the Space {FIRST}"):
+        swarm.launch("space", store, workers=1)
+    assert hub.repo(FIRST, "space").head == head
 
 
 def test_a_notify_url_that_the_spaces_could_not_use_is_refused(hub, store, monkeypatch):

@@ -1,7 +1,6 @@
 """What `swarm launch space` uploads, built and started as a ZeroGPU Space is."""
 
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ import pytest
 from huggingface_hub import SpaceCard
 
 import swarm
+from tests.servers import free_port
 
 PATIENCE = 180
 
@@ -62,8 +62,7 @@ def test_the_uploaded_files_join_the_run_and_train(hub, new_run, device_api, tmp
     (launched,) = swarm.launch("space", store, hardware="zero-a10g", workers=1)
     repo = hub.repo(launched.name, "space")
     start = build(repo, tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     # Without SYSTEM=spaces, on which Gradio would open its code-reloading port to the whole network.
     platform = {
         "PATH": os.environ["PATH"],
