@@ -12,7 +12,8 @@ from swarm.jobs import environment, records
 from swarm.jobs.database import Database, open_database
 from swarm.jobs.job import ACTIVE, GRACE_SECONDS, Job, Request
 from swarm.jobs.locks import is_held
-from swarm.jobs.terms import checked_terms, seconds, whole_number
+from swarm.jobs.terms import checked_terms
+from swarm.units import checked_number, checked_seconds
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +107,7 @@ class Queue:
         """Wait for these jobs, or else for all that are active now, and return them as they then are."""
         from swarm.jobs.following import wait
 
-        limit = None if timeout is None else seconds("--timeout", timeout)
+        limit = None if timeout is None else checked_seconds("--timeout", timeout)
         with self._open() as db, records.lending_own_cpus(db):
             return wait(db, _ids(jobs) or records.ids_where(db, f"state IN {ACTIVE}") - records.own_job(db), limit)
 
@@ -115,14 +116,21 @@ class Queue:
         from swarm.jobs.following import schedule
 
         with self._open() as db:
-            schedule(db, None if cpus is None else whole_number("--cpus", cpus, 1), until_empty=until_empty)
+            schedule(db, None if cpus is None else checked_number("--cpus", cpus, 1), until_empty=until_empty)
+
+    def clean(self) -> Jobs:
+        """Remove the jobs that have ended, with their logs, and return them. A pipeline keeps each stage's newest."""
+        from swarm.jobs.cleaning import remove_ended
+
+        with self._open() as db:
+            return remove_ended(db)
 
     def _open(self) -> AbstractContextManager[Database]:
         return open_database(self._folder)
 
 
 def _ids(jobs: Sequence[int]) -> list[int]:
-    return sorted({whole_number("A job's id", job, 1) for job in jobs})
+    return sorted({checked_number("A job's id", job, 1) for job in jobs})
 
 
 def _name_of(arguments: Sequence[str]) -> str:

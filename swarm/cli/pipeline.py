@@ -9,7 +9,8 @@ import typer
 import swarm
 from swarm.cli import options
 from swarm.cli.output import err, harmless, out, show_json, show_long_table
-from swarm.cli.queue import interrupt_on_signals, progress_and_loss
+from swarm.cli.signals import interrupt_on_signals
+from swarm.jobs.reports import progress_and_loss
 
 if TYPE_CHECKING:
     from swarm.api.pipeline import PipelineStatus

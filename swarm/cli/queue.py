@@ -1,7 +1,6 @@
-"""`swarm queue add`, `list`, `logs`, `cancel`, `wait` and `run`."""
+"""`swarm queue add`, `list`, `logs`, `cancel`, `wait`, `run` and `clean`."""
 
 import gc
-import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -12,10 +11,12 @@ import typer
 import swarm
 from swarm.cli import options
 from swarm.cli.output import out, show_json, show_long_table
-from swarm.units import format_count, format_duration
+from swarm.cli.signals import interrupt_on_signals
+from swarm.jobs.reports import progress_and_loss
+from swarm.units import format_duration
 
 if TYPE_CHECKING:
-    from swarm.jobs.job import Job, Report
+    from swarm.jobs.job import Job
 
 commands = typer.Typer()
 queue = typer.Typer(help="Share this machine among jobs, by priority.", no_args_is_help=True)
@@ -25,11 +26,11 @@ commands.add_typer(queue, name="queue", rich_help_panel="Automate")
 @queue.command(context_settings={"allow_interspersed_args": False})
 def add(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
-    name: Annotated[str | None, typer.Option(metavar="N", help="A label. Default: the command.")] = None,
-    priority: Annotated[int, typer.Option(metavar="P", help="A higher one goes first, and preempts lower ones.")] = 0,
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A label. Default: the command.")] = None,
+    priority: Annotated[int, typer.Option(metavar="N", help="A higher one goes first, and preempts lower ones.")] = 0,
     gpus: Annotated[int, typer.Option(metavar="N", help="How many GPUs it gets to itself.")] = 0,
     cpus: Annotated[int, typer.Option(metavar="N", help="A node in the job starts this many workers.")] = 1,
-    memory: Annotated[str | None, typer.Option(metavar="M", help="How much to set aside, such as 4G.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="How much to set aside, such as 4G.")] = None,
     grace: Annotated[str, typer.Option(metavar="TIME", help="Between SIGTERM and SIGKILL.")] = "180s",
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="An attempt that takes longer fails.")] = None,
     retries: Annotated[int, typer.Option(metavar="N", help="After a failure. Being preempted is none.")] = 0,
@@ -106,18 +107,10 @@ def run(
     swarm.Queue().run(cpus=cpus, until_empty=until_empty)
 
 
-def interrupt_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-
-
-def progress_and_loss(report: "Report") -> tuple[str, str]:
-    """Any job may write a report, so nothing in it is taken for granted."""
-    tokens, budget, loss = (report.get(key) for key in ("tokens", "budget", "val_loss"))
-    progress = ""
-    if isinstance(tokens, int) and isinstance(budget, int) and 0 < budget < 10**18:
-        progress = f"{min(100, 100 * tokens // budget)}% of {format_count(budget)}"
-    return progress, f"{loss:.3f}" if isinstance(loss, float) else ""
+@queue.command()
+def clean() -> None:
+    """Remove the jobs that have ended, and their logs."""
+    out.print(f"Removed {len(swarm.Queue().clean()):,} job(s) and their logs.")
 
 
 def _show(jobs: Sequence["Job"]) -> None:

@@ -133,5 +133,5 @@ def _check_format(database: Database) -> None:
     if (found := database.pragma("user_version")) > FORMAT:
         raise SwarmError(
             f"The queue in {database.folder} has format {found}, and this version reads up to {FORMAT}. "
-            "Upgrade with `pip install --upgrade swarmtrain`."
+            "Upgrade swarmtrain to open it."
         )

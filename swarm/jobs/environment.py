@@ -59,7 +59,7 @@ def environment_to_run(job: int, attempt: Attempt, report_file: Path) -> dict[st
         MARK_VARIABLE: attempt.trace.mark,
     }
     if home := os.environ.get("SWARM_HOME"):  # a relative one would mean another place in the job's folder
-        granted["SWARM_HOME"] = str(Path(home).expanduser().absolute())
+        granted["SWARM_HOME"] = str(Path(os.path.expanduser(home)).absolute())  # noqa: PTH111
     return defaults | inherited | stored | granted
 
 

@@ -3,13 +3,14 @@
 import codecs
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from swarm.errors import SwarmError
 from swarm.jobs import records
 from swarm.jobs.database import Database
 from swarm.jobs.job import ACTIVE, Job
 from swarm.jobs.locks import is_held
+from swarm.jobs.reports import progress_and_loss
 from swarm.jobs.scheduler import TICK, Scheduler, as_the_only_scheduler
 
 log = logging.getLogger(__name__)
@@ -21,22 +22,29 @@ _LOG_PIECE = 2**16
 
 
 class News:
-    """Logs each change in the jobs that it has seen active."""
+    """Logs each change in the jobs that it has seen active. With `only`, how far those have trained too."""
 
     def __init__(self, db: Database, only: Collection[int] | None = None) -> None:
         self._db, self._only = db, only
         self._told: dict[int, tuple[str, str | None]] = {}
+        self._progress = ""
 
     def tell(self) -> None:
         lively = records.ids_where(self._db, "state = 'running' OR (state = 'queued' AND note IS NOT NULL)")
-        for job in records.list_jobs(
-            self._db, {*self._told, *(lively if self._only is None else lively & {*self._only})}
-        ):
+        jobs = records.find_jobs(self._db, {*self._told, *(lively if self._only is None else lively & {*self._only})})
+        for job in jobs:
             if self._told.get(job.id) != (job.state, job.note):
                 log.log(logging.WARNING if job.state == "failed" else logging.INFO, "%s", describe(job))
-            self._told[job.id] = (job.state, job.note)
-            if job.state not in ACTIVE:
-                del self._told[job.id]
+        self._told = {job.id: (job.state, job.note) for job in jobs if job.state in ACTIVE}
+        if self._only is not None:
+            self._tell_progress([job for job in jobs if job.state == "running"])
+
+    def _tell_progress(self, running: Sequence[Job]) -> None:
+        figures = ((job.name, *progress_and_loss(job.report)) for job in running)
+        line = "; ".join(f"{name}: {done} tokens" + (loss and f", loss {loss}") for name, done, loss in figures if done)
+        if line and line != self._progress:
+            log.info("%s", line, extra={"passing": True})
+        self._progress = line
 
 
 def describe(job: Job) -> str:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import psutil
 import pynvml
 
-from swarm.errors import SwarmError
-from swarm.units import parse_duration
+from swarm.units import checked_seconds
 
 _COOL_DOWN = "60s"
 _NO_DRIVER = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
@@ -18,11 +17,7 @@ _NO_DRIVER = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded
 
 def cool_down_seconds() -> float:
     """For how long a GPU or the CPUs must have been left alone before our work returns."""
-    text = os.environ.get("SWARM_COOL_DOWN") or _COOL_DOWN
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise SwarmError(f"SWARM_COOL_DOWN is {text!r}, but {error}.") from None
+    return checked_seconds("SWARM_COOL_DOWN", os.environ.get("SWARM_COOL_DOWN") or _COOL_DOWN)
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,11 @@ def digest(value: object) -> str:
 
 
 def read_origin(output: Path) -> Origin | None:
-    with suppress(OSError, ValueError, TypeError):
-        return Origin(**json.loads(_note_of(output).read_bytes()))
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        values = json.loads(_note_of(output).read_bytes())
+        if values["format"] > _FORMAT:
+            raise SwarmError(f"A newer swarmtrain made {output}. Upgrade swarmtrain, or set another `folder`.")
+        return Origin(**values)
     return None
 
 

@@ -25,6 +25,14 @@ WAITING_FOR = """WITH RECURSIVE later (id) AS (
 
 
 def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
+    jobs = find_jobs(db, ids)
+    if ids and (missing := set(ids) - {job.id for job in jobs}):
+        raise SwarmError(f"There is no job {min(missing)}. `swarm queue list` shows the jobs and their ids.")
+    return jobs
+
+
+def find_jobs(db: Database, ids: Collection[int] | None) -> list[Job]:
+    """Those of them that have not been cleaned away."""
     query = f"SELECT {_LISTED} FROM jobs WHERE {'TRUE' if ids is None else _CHOSEN} ORDER BY id"
     rows = db.execute(query, [] if ids is None else [json.dumps(list(ids))]).fetchall()
     # One parse for a whole column is several times quicker than one for each row.
@@ -37,8 +45,6 @@ def list_jobs(db: Database, ids: Collection[int] | None = None) -> list[Job]:
             job.report = read_report(db.report_file(job.id)) or job.report
             if _is_unkept(db, job):
                 job.note, job.address = UNKEPT, None
-    if ids and (missing := set(ids) - {job.id for job in jobs}):
-        raise SwarmError(f"There is no job {min(missing)}. `swarm queue list` shows the jobs and their ids.")
     return jobs
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from swarm.jobs.job import Report
+from swarm.units import format_count
 
 VARIABLE = "SWARM_JOB_REPORT"
 _LARGEST = 4096
@@ -25,6 +26,15 @@ def read_report(path: Path) -> Report | None:
 def text_in(report: Report | None, key: str) -> str | None:
     value = (report or {}).get(key)
     return value.encode(errors="replace").decode() if isinstance(value, str) and value else None
+
+
+def progress_and_loss(report: Report) -> tuple[str, str]:
+    """As shown. Any job may write a report, so nothing in it is taken for granted."""
+    tokens, budget, loss = (report.get(key) for key in ("tokens", "budget", "val_loss"))
+    progress = ""
+    if isinstance(tokens, int) and isinstance(budget, int) and 0 < budget < 10**18:
+        progress = f"{min(100, 100 * tokens // budget)}% of {format_count(budget)}"
+    return progress, f"{loss:.3f}" if isinstance(loss, float) else ""
 
 
 def tell_queue(**news: object) -> None:

@@ -4,10 +4,9 @@ from collections.abc import Callable
 
 from swarm.errors import SwarmError
 from swarm.jobs.job import GRACE_SECONDS, Terms
-from swarm.units import parse_bytes, parse_duration
+from swarm.units import checked_bytes, checked_number, checked_seconds
 
-_LARGEST_NUMBER = 10**9
-_LARGEST_AMOUNT = 10**18
+_LOWEST_PRIORITY = -(10**9)
 
 
 def checked_terms(
@@ -22,34 +21,14 @@ def checked_terms(
     retries: object = 0,
 ) -> Terms:
     terms = Terms(
-        priority=whole_number(spell("priority"), priority, -_LARGEST_NUMBER),
-        cpus=whole_number(spell("cpus"), cpus, 1),
-        gpus=whole_number(spell("gpus"), gpus, 0),
-        memory=0 if memory is None else int(_amount(spell("memory"), memory, parse_bytes)),
-        grace=seconds(spell("grace"), grace),
-        timeout=None if timeout is None else seconds(spell("timeout"), timeout),
-        retries=whole_number(spell("retries"), retries, 0),
+        priority=checked_number(spell("priority"), priority, _LOWEST_PRIORITY),
+        cpus=checked_number(spell("cpus"), cpus, 1),
+        gpus=checked_number(spell("gpus"), gpus, 0),
+        memory=0 if memory is None else checked_bytes(spell("memory"), memory),
+        grace=checked_seconds(spell("grace"), grace),
+        timeout=None if timeout is None else checked_seconds(spell("timeout"), timeout),
+        retries=checked_number(spell("retries"), retries, 0),
     )
     if terms.timeout == 0:
         raise SwarmError(f"{spell('timeout')} is {timeout!r}, which leaves no time. For no limit, leave it out.")
     return terms
-
-
-def whole_number(label: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= _LARGEST_NUMBER:
-        raise SwarmError(f"{label} is {value!r}, but should be a whole number from {least:,} to {_LARGEST_NUMBER:,}.")
-    return value
-
-
-def seconds(label: str, value: object) -> float:
-    return _amount(label, value, parse_duration)
-
-
-def _amount(label: str, value: object, parse: Callable[[str], float]) -> float:
-    try:
-        amount = value if isinstance(value, int | float) and not isinstance(value, bool) else parse(str(value))
-    except ValueError as error:
-        raise SwarmError(f"{label} is {value!r}, but {error}.") from None
-    if not 0 <= amount <= _LARGEST_AMOUNT:
-        raise SwarmError(f"{label} is {value!r}, which is {'too large' if amount > 0 else 'not zero or more'}.")
-    return amount

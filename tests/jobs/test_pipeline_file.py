@@ -69,6 +69,28 @@ def test_a_named_store_is_its_stages_output_for_all_that_follows(tmp_path):
     assert stages[0].writes == [store]  # so that it runs again if the store is deleted
 
 
+def test_every_key_of_the_first_release_is_still_taken(tmp_path):
+    tasks = tasks_of(
+        tmp_path,
+        """
+        folder = "out"
+        stages.prepare = { data = "a", set = { data.text_column = "body" } }
+        stages.train = { recipe = "demo", data = "a", model = "tiny", tokens = "1M", store = "s", device = "cpu" }
+        stages.fine-tune = { needs = "train", epochs = 1, engine = "native", set = { train.lr = 0.001 } }
+        stages.eval = { store = "s", data = "a", set = { data.encoding = "utf-8" }, max_loss = 3 }
+        stages.evaluate = { store = "s", max_bits_per_byte = 2 }
+        stages.export = { store = "s", format = "peft", round = "best" }
+        stages.copy = { from = "a", to = "b" }
+        stages.serve = { store = "s", host = "localhost", port = 8123 }
+        stages.notify = { message = "Done", url = "json://127.0.0.1:9" }
+        stages.a = { kind = "command", command = "true", inputs = "a", priority = 1, cpus = 2, gpus = 1 }
+        stages.b = { command = ["true"], memory = "1G", grace = "1m", timeout = "1h", retries = 1 }
+        """,
+    )
+    kinds = ["prepare", "train", "train", "eval", "eval", "export", "copy", "serve", "notify", "command", "command"]
+    assert [task.kind for task in tasks.values()] == kinds and tasks["a"].output == str(tmp_path / "out" / "a")
+
+
 def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
     gate = '[stages.gate]\nkind = "eval"\nneeds = ["train"]\nmax_loss = 2.5'
     clean = tasks_of(tmp_path, f'[stages.train]\nmodel = "tiny"\ntokens = 2_000_000\n{gate}')
@@ -89,6 +111,7 @@ def test_letter_case_and_a_windows_editor_change_nothing(tmp_path):
         ('train = {set = {"train.rate" = 1}}', "Stage train: There is no recipe key"),
         ('train = {tokens = "lots"}', "train.tokens is 'lots'"),
         ('train = {data = "{first}/x"}', "Add first to its needs"),
+        ("train = {data = []}", "should be a path or a list of paths"),
         ('train = {device = "cuda"}', "Add gpus = 1"),
         ("eval = {}", "no train stage comes before it"),
         ('a = {kind = "train"}\nb = {kind = "train"}\nserve = {needs = ["a", "b"]}', "after a and b, so say which"),

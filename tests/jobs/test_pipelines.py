@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
@@ -155,6 +156,29 @@ def test_work_goes_on_in_its_folder_only_if_it_is_the_same_work_taken_further(tm
     assert len(list(tmp_path.glob("out.earlier-?/work"))) == 2
 
 
+def test_the_output_of_a_newer_version_is_left_alone(queue, tmp_path):
+    (tmp_path / "p.toml").write_text("""stages.a.command = 'touch "$SWARM_OUTPUT/x"'""")
+    assert swarm.Pipeline("p.toml").run().finished
+    edit(tmp_path / "runs/p/.a.json", '"format": 1', '"format": 2, "more": 1')
+    with pytest.raises(SwarmError, match="A newer swarmtrain made"):
+        swarm.Pipeline("p.toml").run()
+    assert len(queue.list()) == 1
+
+
+def test_run_tells_how_far_a_stage_has_trained(queue, tmp_path, caplog):
+    report = '{"tokens": 500, "budget": 2000, "val_loss": 1.5}'
+    command = f"""echo '{report}' > "$SWARM_JOB_REPORT"; until test -e go; do sleep 0.1; done"""
+    (tmp_path / "p.toml").write_text(f"stages.a.command = '''{command}'''")
+    caplog.set_level("INFO", "swarm")
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(swarm.Pipeline("p.toml").run)
+        try:
+            wait_for(lambda: "p/a: 25% of 2K tokens, loss 1.500" in caplog.text)
+        finally:
+            (tmp_path / "go").touch()
+    assert run.result().finished and caplog.text.count("25%") == 1
+
+
 def test_a_mistyped_input_fails_its_stage_and_one_that_an_earlier_stage_makes_does_not(queue, tmp_path):
     file = tmp_path / "p.toml"
     file.write_text("""
@@ -231,8 +255,7 @@ def webhook():
 
 @pytest.mark.slow
 def test_the_example_with_a_gate_that_closes_a_service_and_a_notice(queue, cli, tmp_path, text_file, webhook):
-    file = tmp_path / "data" / "pipelines" / "example.toml"
-    file.parent.mkdir(parents=True)
+    file = tmp_path / "example.toml"
     example = (home.bundled_folder("data") / "pipelines" / "example.toml").read_text()
     for line in ("[stages.serve]", "[stages.notify]", "needs =", "url =", "data ="):
         example = example.replace(f"\n# {line}", f"\n{line}")

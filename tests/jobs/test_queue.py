@@ -16,6 +16,7 @@ import pytest
 
 import swarm
 from swarm import SwarmError, home, machine
+from swarm.jobs.following import News
 from swarm.jobs.scheduler import Scheduler
 from tests.commands import is_gone, wait_for
 
@@ -272,3 +273,30 @@ def test_a_job_is_preempted_for_the_memory_that_it_really_holds(queue, linger, d
     linger("urgent", memory="170M", priority=1)
     Scheduler(db, 2).tick()
     assert queue.list()[0].note == "preempted by job 2"
+
+
+def test_clean_removes_ended_jobs_with_their_files_and_nothing_that_is_still_needed(queue, linger, db, cli, tmp_path):
+    for name in ("kept", "deleted"):
+        (tmp_path / f"{name}.toml").write_text('stages.a.command = "echo ran >> ran"')
+        assert swarm.Pipeline(f"{name}.toml").run().finished
+    (tmp_path / "deleted.toml").unlink()
+    done, failed = queue.add(shell('echo {} > "$SWARM_JOB_REPORT"')), queue.add(["false"])
+    queue.run(until_empty=True)
+    running = linger("running", after=done)
+    waiting, last = queue.add(["true"], after=[done, running.id]), queue.add(["true"])
+    queue.cancel(last)
+    Scheduler(db, 1).tick()
+    running.until_started()
+
+    assert [job.id for job in queue.clean()] == [2, done, failed, last]
+    assert [job.id for job in queue.list()] == [1, running.id, waiting]
+    assert {int(path.stem) for path in (db.folder / "jobs").iterdir()} == {1, running.id}
+    assert swarm.Pipeline("kept.toml").run().finished and (tmp_path / "ran").read_text() == "ran\nran\n"
+
+    news = News(db)  # a scheduler's, which may not look again before the job has gone
+    news.tell()
+    running.release()
+    queue.run(until_empty=True)
+    assert queue.list()[-1].state == "done" and "Removed 2 job(s)" in cli.run("queue", "clean")
+    news.tell()
+    assert queue.add(["true"]) == last + 1

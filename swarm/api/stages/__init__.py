@@ -1,1 +1,1 @@
-"""The kinds of stage that a pipeline has: `planning` turns the file's keys into tasks, and `work` carries one out."""
+"""A pipeline's stages: `planning` turns the file's keys into tasks, by their `kinds`, and `work` carries one out."""

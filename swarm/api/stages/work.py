@@ -92,13 +92,7 @@ def _train(task: Task) -> None:
     from swarm.api.training import train
 
     options = task.options
-    status = train(
-        options["store"],
-        settings=options["keys"],
-        device=options["device"],
-        engine=options["engine"],
-        notify=os.environ.get("SWARM_NOTIFY"),
-    )
+    status = train(options["store"], settings=options["keys"], device=options["device"], engine=options["engine"])
     if not status.finished:
         log.info("Stopped at round %d, with all its work handed in.", status.round)
         sys.exit(1)
