@@ -1,12 +1,13 @@
 """Pause, resume, stop, set and rollback. Each is a round with no updates, so a run has one history."""
 
+import json
 import secrets
 from collections.abc import Callable, Mapping
 
 from swarm.errors import SwarmError
 from swarm.run import paths
 from swarm.run.history import History, catch_up
-from swarm.run.records import Kind, Record, Settings, State, state_after
+from swarm.run.records import FORMAT, Kind, Record, Settings, State, state_after
 from swarm.run.run import Run, hash_of, successor, to_json
 from swarm.run.snapshots import load_kept
 from swarm.run.tensors import encode_state
@@ -62,7 +63,7 @@ def roll_back(run: Run, history: History, round_number: int) -> Record:
 def call_round(run: Run, history: History) -> str:
     """Ask every node to send now. Returns the call's path."""
     path = paths.call(paths.new_id(history.newest.round, "", secrets.token_hex(12)))
-    run.store.put({path: f'{{"run_id": "{run.id}"}}'.encode()})
+    run.store.put({path: json.dumps({"format": FORMAT, "run_id": run.id}).encode()})
     return path
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import NonNegativeInt
 
 from swarm.run import paths
-from swarm.run.records import MAX_AGE, HexId, Record, RoundSummary, Sender, Stored
+from swarm.run.records import FORMAT, MAX_AGE, HexId, Record, RoundSummary, Sender, Stored
 from swarm.run.run import Damaged, Run, read_document, to_json
 
 
@@ -20,6 +20,7 @@ class Member:
 
 
 class _HistoryFile(Stored):
+    format: int = FORMAT
     run_id: HexId
     rounds: list[RoundSummary]
     members: dict[str, Member]

@@ -1,6 +1,7 @@
 """The JSON that a run stores. A change to what these mean needs a new FORMAT, and a way to read the old one.
 
 A key that is added later should default to None: that is not written, so older nodes can still join runs without it.
+Older nodes pass over a key that they do not know, except in the recipe and in Settings, where they ask for an upgrade.
 """
 
 from typing import Annotated, Literal, Self
@@ -99,6 +100,8 @@ class RunInfo(Stored):
 class Settings(Stored):
     """The part of the recipe that may change while the run goes on."""
 
+    model_config = ConfigDict(extra="forbid")  # a node that ignored one would also drop it from its next record
+
     tokens: PositiveInt
     lr: Annotated[Amount, Field(gt=0)]
     merge: MergeSettings
@@ -154,6 +157,11 @@ class Record(RoundSummary):
     merge_seconds: Amount = 0.0
     rounds_refused: NonNegativeInt = 0  # in a row, with nothing accepted
     run: RunInfo | None = None  # in round 0, so that whoever finds it without run.json can finish the creation
+
+    @property
+    def is_over(self) -> bool:
+        """For now: a larger budget, or `resume`, opens it again."""
+        return self.state in ("finished", "stopped")
 
 
 def state_after(state: State, tokens: int, settings: Settings) -> State:

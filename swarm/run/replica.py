@@ -63,10 +63,8 @@ def load_snapshot(run: Run, snapshot: paths.Snapshot) -> Head:
 def _load(run: Run) -> tuple[Head, History]:
     faults = []
     snapshots = paths.snapshots(run.store.list(paths.SNAPSHOTS))
-    # Steps are kept only for the two newest. Round 0 may also have snapshots that rival creators left.
-    usable_rounds = sorted({snapshot.round for snapshot in snapshots})[
-        -3:
-    ]  # the third, in case the newest is half written
+    # Steps are kept only for the two newest, and a third may be half written. Round 0 may also have rival creators'.
+    usable_rounds = sorted({snapshot.round for snapshot in snapshots})[-3:]
     for snapshot in (snapshot for snapshot in reversed(snapshots) if snapshot.round in usable_rounds):
         try:
             return _replay(run, load_snapshot(run, snapshot), history_at(run, snapshot) or read_history(run))

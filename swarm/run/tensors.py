@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -14,7 +15,7 @@ from safetensors import SafetensorError
 from swarm.averaging.int8 import Quantized, count_blocks, quantize
 from swarm.averaging.rule import is_finite
 from swarm.model.layout import Vector
-from swarm.run.records import Amount, Sender, Stored
+from swarm.run.records import FORMAT, Amount, Sender, Stored
 from swarm.run.run import Run
 
 _LARGEST_HEADER = 2**20
@@ -44,6 +45,7 @@ class Update:
 def encode_update(run_id: str, header: UpdateHeader, delta: Vector) -> bytes:
     quantized, description = quantize(delta), header.model_dump_json()
     metadata = {
+        "format": str(FORMAT),
         "run_id": run_id,
         "node": header.sender.node,
         "steps": str(header.steps),
@@ -54,6 +56,7 @@ def encode_update(run_id: str, header: UpdateHeader, delta: Vector) -> bytes:
 
 
 def decode_update(run: Run, content: bytes) -> Update:
+    _check_format(content)
     delta, metadata = _decode_quantized(run, content)
     if metadata.get("checksum") != _checksum(delta, metadata.get("header", "")):
         raise Unusable("its checksum is wrong")
@@ -93,6 +96,13 @@ def decode_state(run: Run, content: bytes) -> tuple[Vector, Vector]:
     vector = (np.float32, run.layout.size)
     tensors, _ = _decode(run, content, {"weights": vector, "momentum": vector})
     return tensors["weights"], tensors["momentum"]
+
+
+def _check_format(update: bytes) -> None:
+    """First, since a newer update may hold other tensors. Steps and states have the format of their round's record."""
+    with suppress(ValueError, TypeError, AttributeError):  # decoding says what is wrong with it
+        if int(_metadata(update).get("format", 1)) > FORMAT:
+            raise Unusable("it has a newer format than the merger reads: upgrade swarmtrain on every machine")
 
 
 def _decode_quantized(run: Run, content: bytes) -> tuple[Quantized, dict[str, str]]:

@@ -28,10 +28,7 @@ NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 class FolderStore:
     def __init__(self, address: str) -> None:
         self.address = address
-        try:
-            self._root = user_path(address).absolute()
-        except RuntimeError as error:
-            raise SwarmError(f"Cannot find the home folder in {address}. Give the full path.") from error
+        self._root = user_path(address).absolute()
         self._scratch = self._root / SCRATCH
 
     def shortest_round(self, nodes: int) -> float:

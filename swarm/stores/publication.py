@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass
 from swarm.errors import SwarmError
 from swarm.stores.paths import PUBLICATION
 
+FORMAT = 1
+
 
 @dataclass(frozen=True)
 class Publication:
@@ -23,12 +25,17 @@ class Publication:
         except ValueError:
             fields = None
         match fields:
+            case {"format": int(found)} if found > FORMAT:
+                raise SwarmError(
+                    f"{PUBLICATION} in {address} has format {found}, which is newer than this swarmtrain reads "
+                    f"({FORMAT}). Upgrade swarmtrain."
+                )
             case {"started": int(started), "finished": int() | None as finished}:
                 return cls(started, finished)
         raise SwarmError(f"{PUBLICATION} in {address} is damaged. Delete it: the next snapshot writes a new one.")
 
     def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode() + b"\n"
+        return json.dumps({"format": FORMAT, **asdict(self)}).encode() + b"\n"
 
     def supersedes(self, version: int) -> bool:
         return self.started is not None and self.started > version

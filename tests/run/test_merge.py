@@ -78,6 +78,7 @@ def flip_last_byte(content):
         ({"base": 7}, bytes, "a round that this run has not had"),
         ({}, lambda content: content[:-100], "truncated"),
         ({}, lambda content: b"", "truncated"),
+        ({}, lambda content: content.replace(b'"format":"1"', b'"format":"2"'), "upgrade swarmtrain"),
         ({}, flip_last_byte, "checksum"),
         ({}, lambda content: content.replace(b'0\\":10', b'0\\":99'), "checksum"),
     ],

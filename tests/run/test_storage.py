@@ -126,6 +126,25 @@ def test_a_newer_format_says_to_upgrade(replica, folder, changes):
         find_run(replica.run.store)
 
 
+@pytest.mark.parametrize("pattern", ["rounds/000/000020.json", "snapshots/000020-*/history.json", "published.json"])
+def test_each_later_document_has_a_format_and_may_gain_keys(replica, folder, pattern):
+    advance(replica, 20)
+    [path] = folder.glob(pattern)
+    assert json.loads(path.read_text())["format"] == 1
+    edit(path, added_later="something")
+    assert (read_history(replica.run).rounds, replica.run.store.published()) == (replica.history.rounds, 20)
+    edit(path, format=2)
+    with pytest.raises(SwarmError, match=r"format 2.*Upgrade"):
+        read_history(replica.run), replica.run.store.published()
+
+
+def test_a_changeable_setting_from_a_later_version_is_not_dropped(replica, folder):
+    advance(replica, 1)
+    edit(folder / paths.record(1), settings=replica.head.record.settings.model_dump() | {"weight_decay": 0.5})
+    with pytest.raises(SwarmError, match=r"settings\.weight_decay.*Upgrade"):
+        read_history(replica.run)
+
+
 def test_of_two_creators_the_second_gets_the_firsts_run(replica):
     second = toy.create(replica.run.store, train__lr=0.5)
     assert second.info == replica.run.info
