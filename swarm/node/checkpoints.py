@@ -1,4 +1,4 @@
-"""Reading a node's or a worker's checkpoint."""
+"""Reading a node's or a worker's checkpoint: arrays, and a note in JSON that always has its `format`."""
 
 import json
 import logging
@@ -6,27 +6,43 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from swarm.errors import SwarmError
 from swarm.model.tensor_files import load_tensors
-from swarm.node.messages import CHECKPOINT_FORMAT
 
 log = logging.getLogger(__name__)
 
+CHECKPOINT_FILE = "checkpoint.safetensors"
+CHECKPOINT_FORMAT = 1
+
 
 def read_checkpoint(path: Path) -> tuple[dict[str, NDArray[Any]], str] | None:
-    """Its arrays and its JSON. Without one, training goes on from the level above."""
+    """Its arrays and its note. Without one, training goes on from the level above."""
     if not path.exists():
         return None
-    try:
-        arrays, note = load_tensors(path)
-    except SafetensorError as error:
-        log.warning("The checkpoint %s is damaged (%s), so it is not used.", path, error)
+    note = _read_note(path)
+    if note is None:
+        log.warning("The checkpoint %s is damaged, so it is not used.", path)
         return None
-    if (found := json.loads(note)["format"]) > CHECKPOINT_FORMAT:
+    if note["format"] > CHECKPOINT_FORMAT:
         raise SwarmError(
-            f"The checkpoint {path} has format {found}, which is newer than this swarmtrain reads. "
+            f"The checkpoint {path} has format {note['format']}, which is newer than this swarmtrain reads. "
             "Upgrade swarmtrain, or name another folder with --workdir."
         )
-    return arrays, note
+    return load_tensors(path)
+
+
+def has_sent_everything(worker_checkpoint: Path) -> bool:
+    """False if there is any doubt."""
+    note = _read_note(worker_checkpoint)
+    return note is not None and note["format"] <= CHECKPOINT_FORMAT and note.get("steps") == 0
+
+
+def _read_note(path: Path) -> dict[str, Any] | None:
+    try:
+        with safe_open(path, framework="np") as file:
+            note: dict[str, Any] = json.loads(file.metadata()["note"])
+        return note if isinstance(note["format"], int) else None
+    except (SafetensorError, KeyError, TypeError, ValueError):
+        return None

@@ -13,7 +13,8 @@ from swarm.averaging.rule import followed, weighted_mean
 from swarm.model.layout import Vector
 from swarm.model.tensor_files import Arrays
 from swarm.node import policy
-from swarm.node.messages import CHECKPOINT_FORMAT, Mark, Sent
+from swarm.node.checkpoints import CHECKPOINT_FORMAT
+from swarm.node.messages import Mark, Sent
 from swarm.run import paths
 from swarm.run.records import Sender, Settings
 from swarm.run.replica import Replica
@@ -52,10 +53,10 @@ class Ledger:
         self._lock, self._saving = threading.RLock(), threading.Lock()
         self._in_workers: dict[str, int] = {}  # steps that no inner merge has taken yet
         self._record, self._peers_speed = replica.head.record, 0.0
+        self._weights = self._anchor = replica.head.weights
+        self._pending = b""
         if not (checkpoint and self._restore(*checkpoint)):
             self._account = _Account(round=self._record.round, nonce=self._record.nonce, lineage=secrets.token_hex(8))
-            self._weights = self._anchor = replica.head.weights
-            self._pending = b""
             self.save()
         self.follow(replica)
 
@@ -196,8 +197,8 @@ class Ledger:
                     "anchor": self._anchor,
                     "pending": np.frombuffer(self._pending, np.uint8),
                 }
-                account = self._account.model_dump_json()
-            self._write(arrays, account)
+                account, holds_work = self._account.model_dump_json(), self._account.unsent or self._account.undecided
+            self._write(arrays if holds_work else {}, account)  # without work, the weights are the store's
 
     def _restore(self, arrays: Arrays, note: str) -> bool:
         account = _Account.model_validate_json(note)
@@ -205,8 +206,10 @@ class Ledger:
         if record is None or record.nonce != account.nonce:
             log.warning("The checkpoint here comes from another copy of this run, so this node starts from the head.")
             return False
-        self._account, self._pending = account, arrays["pending"].tobytes()
-        self._weights, self._anchor = arrays["weights"], arrays["anchor"]
+        self._account = account
+        if "weights" in arrays:
+            self._weights, self._anchor = arrays["weights"], arrays["anchor"]
+            self._pending = arrays["pending"].tobytes()
         return True
 
     def _clear_unsent(self) -> None:

@@ -9,8 +9,7 @@ from swarm.corpus.shards import Shard
 from swarm.model.architecture import Architecture
 from swarm.model.optimizer import Optimizer
 
-CHECKPOINT_FORMAT = 1
-JOB_FILE, DELTA_FILE, CHECKPOINT_FILE = "job.json", "delta.safetensors", "checkpoint.safetensors"
+JOB_FILE, DELTA_FILE = "job.json", "delta.safetensors"
 
 
 @dataclass(frozen=True)

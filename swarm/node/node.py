@@ -24,6 +24,7 @@ from swarm.node.process import WorkerStatus
 from swarm.node.rounds import RoundLoop
 from swarm.node.shard_cache import ShardCache
 from swarm.node.workdir import Workdir
+from swarm.run.base import keep_base
 from swarm.run.records import RoundSummary, Sender, State
 from swarm.run.replica import Replica
 from swarm.run.run import Run
@@ -72,13 +73,14 @@ class Node:
         self._choice = choice = placement.choice
         self.hardware = choice.hardware
         self.replica = Replica(run)
-        if self.replica.head.record.state in ("running", "paused"):
+        if not self.replica.head.record.is_over:
             run.store.prepare()  # a token that cannot write should say so now, not after a round's training
         score = Scorer.for_run(run, engine=choice.engine, device=choice.device)
         if choice.gpus:
             score(self.replica.head.weights)  # torch keeps the memory that this takes, so the worker cannot
         self._workdir = workdir = Workdir(options.workdir or home.work_folder(), run.id)
         try:
+            workdir.tidy_other_runs()
             write = functools.partial(save_tensors, workdir.checkpoint)
             self._ledger = Ledger(self.replica, workdir.node_id, read_checkpoint(workdir.checkpoint), write)
             self._crew = Crew(run, self._ledger, workdir, placement, compiled=self._is_worth_compiling())
@@ -107,7 +109,7 @@ class Node:
     def start(self) -> None:
         if self._options.seconds is not None:
             self._deadline = time.monotonic() + self._options.seconds
-        if self.replica.head.record.state in ("finished", "stopped"):
+        if self.replica.head.record.is_over:
             self._loop.leave()
         else:
             log.info(
@@ -187,7 +189,7 @@ class Node:
                 rounds.join(_TICK)
             self._ledger.save()
             self._report_rounds()
-            self._workdir.tidy(run_is_over=self._reported.state == "finished")
+            self._workdir.tidy(run_is_over=self._reported.is_over)
         except Exception as error:
             self._errors.append(error)
         finally:
@@ -236,8 +238,7 @@ class Node:
 
     def _gives_up(self, seconds: float) -> bool:
         """Whether a leaving node should not wait this long in all for the store."""
-        has_ended = self.replica.head.record.state in ("finished", "stopped")
-        is_patient = has_ended and not self._is_asked_to_stop
+        is_patient = self.replica.head.record.is_over and not self._is_asked_to_stop
         if seconds <= (_PATIENCE_AT_THE_END if is_patient else _PATIENCE_WHEN_LEAVING):
             return False
         message = (
@@ -252,6 +253,7 @@ class Node:
     def _prefetch(self) -> None:
         wait = 1.0
         while not self._ended.wait(wait) and not self._loop.is_leaving:
+            keep_base(self.replica.run)  # a worker that restarts needs it
             try:
                 self._shards.keep_ahead(worker.position or self._crew.first_position for worker in self._crew.workers)
                 wait = 1.0
@@ -286,7 +288,7 @@ class Node:
         if record.state == "paused" != before.state:
             log.warning("%s", self._pause_message())
             self._notify("paused", self._pause_message())
-        if record.state in ("finished", "stopped") and record.state != before.state:
+        if record.is_over and record.state != before.state:
             result = f"{format_count(record.tokens)} tokens, held-out loss {record.val_loss:.3f}"
             self._notify("finished", f"The run has {record.state} at round {record.round}: {result}.")
 

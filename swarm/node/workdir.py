@@ -3,33 +3,39 @@
 import itertools
 import re
 import secrets
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from swarm.files import PARTIAL_SUFFIX, explained_write, user_path, write_whole
-from swarm.node.messages import CHECKPOINT_FILE, DELTA_FILE
-from swarm.run.paths import NODE_ID_LENGTH
+from swarm.node.checkpoints import CHECKPOINT_FILE, has_sent_everything
+from swarm.node.messages import DELTA_FILE
+from swarm.run.paths import NODE_ID_LENGTH, SHA256
+from swarm.run.scratch import UNUSED_SECONDS
+
+_WEIGHTS_FILE, _DATA = "weights.safetensors", "data"
 
 
 class Workdir:
     def __init__(self, root: Path, run_id: str) -> None:
         """Take the first folder for this run that no live node holds, so a restart finds its own again."""
+        self._root, self._run_id = user_path(root).absolute(), run_id
         with explained_write(root):
             for self.number in itertools.count():
-                self.folder = user_path(root).absolute() / run_id / f"node-{self.number}"
+                self.folder = self._root / run_id / f"node-{self.number}"
                 self.folder.mkdir(parents=True, exist_ok=True)
-                self._lock = FileLock(self.folder / "lock", blocking=False, thread_local=False)
+                self._lock = _lock_of(self.folder)
                 try:
                     self._lock.acquire()
                     break
                 except Timeout:
                     continue
-            for partial in self.folder.rglob(f".*{PARTIAL_SUFFIX}"):
-                partial.unlink(missing_ok=True)
+            _remove(_leftovers(self.folder))
         self.checkpoint = self.folder / CHECKPOINT_FILE
-        self.weights = self.folder / "weights.safetensors"
-        self.data = self.folder / "data"
+        self.weights = self.folder / _WEIGHTS_FILE
+        self.data = self.folder / _DATA
         id_file = self.folder / "id"
         self.node_id = id_file.read_text(errors="replace") if id_file.exists() else ""
         if not re.fullmatch(f"[0-9a-f]{{{NODE_ID_LENGTH}}}", self.node_id):
@@ -37,13 +43,40 @@ class Workdir:
             write_whole(id_file, self.node_id.encode())
 
     def tidy(self, *, run_is_over: bool) -> None:
-        """Remove what the next start makes again. Checkpoints stay: a finished run can be given a larger budget."""
-        for path in [
-            self.weights,
-            *self.folder.glob(f"*/{DELTA_FILE}"),
-            *(self.data.glob("*.bin") if run_is_over else ()),
-        ]:
-            path.unlink(missing_ok=True)
+        """For when the workers have ended."""
+        _remove(_leftovers(self.folder) + (_dispensable(self.folder) if run_is_over else []))
+
+    def tidy_other_runs(self) -> None:
+        """Most runs are left and not finished, and nothing else would ever give their room back."""
+        for checkpoint in self._root.glob(f"*/node-*/{CHECKPOINT_FILE}"):
+            folder, run_id = checkpoint.parent, checkpoint.parents[1].name
+            if run_id == self._run_id or not re.fullmatch("[0-9a-f]{12,64}", run_id):
+                continue
+            with suppress(OSError, Timeout):
+                # The lock comes last: a node that starts just then would find it held, and take another folder.
+                if time.time() - checkpoint.stat().st_mtime > UNUSED_SECONDS and _dispensable(folder):
+                    with _lock_of(folder):
+                        _remove(_leftovers(folder) + _dispensable(folder))
 
     def release(self) -> None:
         self._lock.release()
+
+
+def _lock_of(folder: Path) -> FileLock:
+    return FileLock(folder / "lock", blocking=False, thread_local=False)
+
+
+def _leftovers(folder: Path) -> list[Path]:
+    """What only a running node has a use for."""
+    return [folder / _WEIGHTS_FILE, *folder.glob(f"worker-*/{DELTA_FILE}"), *folder.rglob(f".*{PARTIAL_SUFFIX}")]
+
+
+def _dispensable(folder: Path) -> list[Path]:
+    """Without these a node still loses no work: it fetches the shards again, and its workers get fresh optimizers."""
+    shards = [path for path in folder.glob(f"{_DATA}/*.bin") if re.fullmatch(SHA256, path.stem)]
+    return [*shards, *filter(has_sent_everything, folder.glob(f"worker-*/{CHECKPOINT_FILE}"))]
+
+
+def _remove(files: list[Path]) -> None:
+    for path in files:
+        path.unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from swarm.errors import SwarmError
 from swarm.model.layout import Vector
 from swarm.model.tensor_files import load_tensors, save_tensors
 from swarm.node import messages
-from swarm.node.checkpoints import read_checkpoint
+from swarm.node.checkpoints import CHECKPOINT_FILE, CHECKPOINT_FORMAT, read_checkpoint
 from swarm.node.messages import Failed, Follow, Job, Message, Pace, Ready, Send, Sent, Stepped, Stop
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,12 @@ class _Tally:
     steps: int = 0  # since the last send, like the losses
     loss_sum: float = 0.0
     loss_steps: int = 0
-    format: int = messages.CHECKPOINT_FORMAT
+    format: int = CHECKPOINT_FORMAT
+
+    @classmethod
+    def read(cls, note: str) -> Self:
+        """A later version may have added keys."""
+        return cls(**{key: value for key, value in json.loads(note).items() if key in cls.__dataclass_fields__})
 
     def clear_unsent(self) -> None:
         self.steps, self.loss_sum, self.loss_steps = 0, 0.0, 0
@@ -129,7 +134,7 @@ class Worker:
         self._saved_at, self._has_unsaved_steps = self._clock(), False
         arrays = {_OPTIMIZER + name: array for name, array in self._engine.read_optimizer().items()}
         arrays |= {"weights": self._engine.read(), "anchor": self._anchor}
-        path, note = self._folder / messages.CHECKPOINT_FILE, json.dumps(asdict(self._tally))
+        path, note = self._folder / CHECKPOINT_FILE, json.dumps(asdict(self._tally))
         if wait:
             save_tensors(path, arrays, note)
         else:
@@ -188,12 +193,13 @@ class Worker:
     def _restore(self) -> None:
         job = self._job
         self._tally = tally = _Tally(lineage="", last_send=job.mark.send)
-        if checkpoint := read_checkpoint(self._folder / messages.CHECKPOINT_FILE):
+        if checkpoint := read_checkpoint(self._folder / CHECKPOINT_FILE):
             arrays, note = checkpoint
-            self._tally = tally = _Tally(**json.loads(note))
+            self._tally = tally = _Tally.read(note)
             self._anchor = arrays.pop("anchor")
             self._engine.write(arrays.pop("weights"))
-            self._engine.write_optimizer({name.removeprefix(_OPTIMIZER): arrays.pop(name) for name in list(arrays)})
+            names = [name for name in arrays if name.startswith(_OPTIMIZER)]
+            self._engine.write_optimizer({name.removeprefix(_OPTIMIZER): arrays.pop(name) for name in names})
         # Where the node has merged a later send, or missed this one, the checkpoint's weights are of no use.
         self._follow(keep_work=tally.last_send == job.mark.send)
         tally.last_send = job.mark.send

@@ -1,7 +1,10 @@
 """The frozen base of a LoRA run: its files in the store's base/, and the local copy that a machine's workers share."""
 
 import hashlib
+import os
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -21,10 +24,11 @@ from swarm.model.sources import HubFiles, HubUnreachable
 from swarm.run import paths
 from swarm.run.records import BasePart
 from swarm.run.run import Damaged, Run, hash_of
-from swarm.run.scratch import scratch_folder
+from swarm.run.scratch import UNUSED_SECONDS, scratch_folder
 from swarm.stores.protocol import StoreUnavailable
 
 PART_VALUES = 2**26  # a store takes whole files, so this bounds the memory that one needs
+_USE_NOTED_EVERY_SECONDS = 3600
 
 
 def frozen_base(run: Run) -> Path | None:
@@ -32,6 +36,7 @@ def frozen_base(run: Run) -> Path | None:
     base = run.info.base
     if base is None or base.weights_sha256 is None:
         return None
+    keep_base(run)
     path = cached_base(base.weights_sha256)
     if _is_whole(path):
         return path
@@ -47,6 +52,16 @@ def frozen_base(run: Run) -> Path | None:
     return path
 
 
+def keep_base(run: Run) -> None:
+    """Mark the local copy as in use, by its access time. Reading it may not do that."""
+    if run.info.base and run.info.base.weights_sha256:
+        path = cached_base(run.info.base.weights_sha256)
+        with suppress(OSError):
+            found = path.stat()
+            if time.time() - found.st_atime > _USE_NOTED_EVERY_SECONDS:
+                os.utime(path, ns=(time.time_ns(), found.st_mtime_ns))
+
+
 def frozen_weights(run: Run) -> Vector | None:
     path = frozen_base(run)
     return np.memmap(path, np.float32, "r") if path else None
@@ -59,11 +74,12 @@ def whole_weights(run: Run, trained: Vector) -> Vector:
 
 
 def cached_base(sha256: str) -> Path:
-    return home.cache_folder() / "bases" / f"{sha256}.f32"
+    return _bases_folder() / f"{sha256}.f32"
 
 
 def cache_base(tensors: Iterable[Vector]) -> str:
     """Returns the hash that names the file."""
+    _remove_unused_bases()
     digest = hashlib.sha256()
     with scratch_folder() as scratch, explained_write(home.cache_folder()):
         written = Path(scratch, "base")
@@ -99,6 +115,17 @@ def tensors_by_part(run: Run) -> Iterator[tuple[BasePart, list[str]]]:
     for part in (run.info.base and run.info.base.parts) or ():
         yield part, names[: part.tensors]
         names = names[part.tensors :]
+
+
+def _bases_folder() -> Path:
+    return home.cache_folder() / "bases"
+
+
+def _remove_unused_bases() -> None:
+    for path in _bases_folder().glob("*.f32"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_atime > UNUSED_SECONDS:
+                path.unlink()
 
 
 def _narrowest(tensor: Vector) -> np.ndarray:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from swarm.corpus.chat import ChatFormat
 from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
+from swarm.files import user_path
 from swarm.model import folder
 from swarm.model.folder import TextSettings
 from swarm.run import paths
@@ -19,7 +20,7 @@ from swarm.run.run import Run
 def root_files(run: Run, head: Head, history: History) -> dict[str, bytes]:
     """The model, and what makes base/ a folder that Transformers loads."""
     address = run.store.address
-    base_folder = None if "://" in address else Path(address, paths.BASE)
+    base_folder = None if "://" in address else user_path(address) / paths.BASE
     return base_index_files(run) | model_files(run, head, history, base_folder)
 
 
@@ -42,7 +43,7 @@ def whole_model_files(run: Run, head: Head, history: History) -> dict[str, bytes
 
 
 def base_index_files(run: Run) -> dict[str, bytes]:
-    """None if the run keeps no base."""
+    """There are none if the run keeps no base."""
     weight_map = {
         name: PurePosixPath(paths.base_part(part.sha256)).name for part, names in tensors_by_part(run) for name in names
     }

@@ -8,6 +8,7 @@ from contextlib import suppress
 from swarm import home
 from swarm.files import explained_write
 
+UNUSED_SECONDS = 7 * 86400  # after which local files that can be had again are removed
 _ABANDONED_SECONDS = 2 * 86400
 
 

@@ -67,6 +67,20 @@ def test_a_resend_after_a_crash_is_the_same_update(store):
     assert restarted.ledger.backlog().unsent_steps == 0
 
 
+def test_a_checkpoint_has_weights_only_while_it_holds_work_that_no_round_has_decided(store):
+    node, sizes = Holder(store), []
+    for act in (lambda: node.work(a=(5, 0.01)), node.round, lambda: node.ledger.follow(node.replica)):
+        act()
+        node.ledger.save()
+        sizes.append(len(node.checkpoint[0]))
+    assert sizes == [3, 3, 0]
+    toy.send(node.replica, "peer")
+    toy.merge(node.replica)
+    restarted = Holder(store, node.checkpoint)
+    assert restarted.ledger.weights()[0].tobytes() == node.replica.head.weights.tobytes()
+    assert (restarted.ledger.weights()[1], restarted.ledger.marks()) == (node.ledger.weights()[1], node.ledger.marks())
+
+
 def test_a_refusal_resets_the_node_and_voids_what_its_workers_still_hold(store):
     node = Holder(store)
     before = node.ledger.weights()[1]

@@ -197,6 +197,16 @@ def test_the_others_go_on_merging_while_a_worker_hangs(make_run, start_node, mon
     os.kill(hung, signal.SIGCONT)
 
 
+def test_a_finished_run_leaves_nothing_large_and_goes_on_where_it_stopped_reading(make_run, tmp_path):
+    store, work = make_run(tokens="10K"), tmp_path / "work"
+    first = swarm.join(store, workers=1, workdir=work)
+    assert sum(path.stat().st_size for path in work.rglob("*") if path.is_file()) < first.parameters
+    swarm.configure(store, {"train.tokens": first.tokens + 10_000})
+    second = swarm.join(store, workers=1, workdir=work)
+    assert second.finished and second.val_loss < first.val_loss and len(second.nodes) == 1
+    assert f"Started at batch {first.steps}," in next(work.glob("*/node-0/worker-0/log.txt")).read_text()
+
+
 def test_rounds_stops_after_exactly_that_many(make_run):
     store = make_run({"merge.every_steps": 10})
     assert [swarm.join(store, rounds=2, workers=1).round for _ in range(2)] == [2, 4]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import swarm
 from swarm.model.tensor_files import load_tensors
 from swarm.run import paths
-from swarm.run.run import open_run
+from swarm.run.run import hash_of, open_run
 from swarm.run.snapshots import save_snapshot
 from swarm.stores import open_store
 from tests.commands import MICRO, wait_for
@@ -80,9 +80,12 @@ def test_three_nodes_outlast_a_kill_a_late_join_and_a_long_outage(hub, cli, tmp_
 
     run = open_run(open_store(store))
     root = run.layout.flatten(safetensors.numpy.load(run.store.get("model.safetensors")))
+    last = run.require_record(status.round)
+    assert hash_of(root.data) == last.weights_sha256
     for name in nodes:
-        anchor = load_tensors(next((tmp_path / name).glob("*/node-0/checkpoint.safetensors")))[0]["anchor"]
-        assert anchor.tobytes() == root.tobytes()
+        arrays, note = load_tensors(next((tmp_path / name).glob("*/node-0/checkpoint.safetensors")))
+        assert json.loads(note)["nonce"] == last.nonce  # a node follows only weights that have their record's hash
+        assert not arrays or arrays["anchor"].tobytes() == root.tobytes()
     stored = [run.store.get(path) for path in run.store.list("")]
     local = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not [text for text in [*stored, *local, *map(str.encode, outputs)] if hub.token.encode() in text]

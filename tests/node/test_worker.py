@@ -129,9 +129,22 @@ def test_it_checkpoints_every_twenty_seconds_but_not_while_a_send_is_unanswered(
     assert saved_after(0) == 5
 
 
+def test_what_a_later_version_adds_to_a_checkpoint_is_passed_over(bench):
+    bench.steps(2)
+    bench.worker.save()
+    path, optimizer = bench.folder / "checkpoint.safetensors", bench.optimizer()
+    arrays, note = load_tensors(path)
+    save_tensors(path, arrays | {"average": START}, json.dumps(json.loads(note) | {"seconds": 5}))
+    bench.restart()
+    assert (bench.said[-1].unsent_steps, bench.optimizer()) == (2, optimizer)
+
+
 def test_a_damaged_checkpoint_is_passed_over_and_a_newer_one_is_left_alone(bench):
     path = bench.folder / "checkpoint.safetensors"
     path.write_bytes(b"half")
+    bench.restart()
+    assert np.array_equal(bench.engine.read(), START)
+    save_tensors(path, {}, "no JSON")
     bench.restart()
     assert np.array_equal(bench.engine.read(), START)
     save_tensors(path, {}, '{"format": 2}')
