@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import socket
 import sys
 import urllib.request
+from contextlib import ExitStack
 
 import pytest
 
@@ -18,6 +20,15 @@ NO_OUTSIDE_SERVICES = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "BOTO_CONFIG": os.devnull,
 }
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def free_port():
+    return free_ports(1)[0]
 
 
 def pytest_configure():

@@ -148,13 +148,13 @@ def _store() -> str:
 
 
 def _options() -> NodeOptions:
-    workers, space, notify = map(_setting, ("SWARM_WORKERS", "SPACE_ID", "SWARM_NOTIFY"))
+    workers, space = _setting("SWARM_WORKERS"), _setting("SPACE_ID")
     if workers and not (workers.isdecimal() and int(workers)):
         raise SwarmError(f"SWARM_WORKERS is {workers!r}, but should be a whole number, 1 or more.")
     try:
         name = _setting("SWARM_NAME") or (space and space[-LONGEST_NAME:])
         options = node_options(workers=int(workers) if workers else None, name=name)
-        return replace(options, notifier=_UnrepeatingNotifier(notify) if notify else None)
+        return replace(options, notifier=options.notifier and _UnrepeatingNotifier(options.notifier.url))
     except SwarmError as error:
         raise SwarmError(str(error).replace("--name", "SWARM_NAME").replace("--notify", "SWARM_NOTIFY")) from None
 

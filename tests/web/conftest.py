@@ -9,8 +9,10 @@ import pytest
 import swarm
 from swarm.web.dashboard import Source, serve_dashboard, serve_source
 from swarm.web.zero_gpu import zero_gpu_booster
+from tests.commands import MICRO
 from tests.pretrained import TEMPLATE, save_chats, save_gpt2, save_llama
-from tests.web.pages import MICRO, STAND_IN_SPACES, free_port, pretend_node, still
+from tests.servers import free_port
+from tests.web.pages import STAND_IN_SPACES, pretend_node, still
 from tests.web.serve.calling import add_round
 
 
@@ -54,7 +56,7 @@ def chinese_store(tmp_path_factory):
     """Its tokenizer has no merges, so that each character takes three tokens."""
     folder = tmp_path_factory.mktemp("chinese")
     (folder / "书.txt").write_text("山高水长。\n" * 3000, encoding="utf-8")
-    settings = MICRO | {"model.vocab_size": 259, "merge.min_rounds": 1}
+    settings = MICRO | {"model.vocab_size": 259, "train.batch_tokens": 128, "merge.min_rounds": 1}
     swarm.train(folder / "run", data=folder / "书.txt", tokens="60K", settings=settings, workers=1)
     return folder / "run"
 

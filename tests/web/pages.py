@@ -3,8 +3,6 @@
 import dataclasses
 import json
 import secrets
-import socket
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,14 +16,6 @@ from swarm.run.history import History, Member
 from swarm.run.records import RoundSummary, Sender, Verdict
 from swarm.run.replica import Replica
 
-MICRO = {
-    "model.hidden_size": 32,
-    "model.num_hidden_layers": 1,
-    "model.intermediate_size": 64,
-    "model.vocab_size": 300,
-    "train.seq_len": 32,
-    "train.batch_tokens": 128,
-}
 MARKUP = "<img src=x onerror=window.ran=1>**bold** ${7*7} {{value}}"
 CONTROLS = ("merge", "pause", "resume", "download")
 PATIENCE = 120
@@ -34,19 +24,6 @@ STAND_IN_SPACES = Path(__file__).parent / "zero_gpu"
 
 class Refused(Exception):
     pass
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "The condition never came to hold."
-        time.sleep(0.1)
-    return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def client(url, **headers):

@@ -13,7 +13,8 @@ from swarm.web.dashboard import Source, scribe
 from swarm.web.dashboard.board import PANELS, Board
 from swarm.web.dashboard.plot import MOST_POINTS, curves_of, plot, thin
 from swarm.web.dashboard.words import LANGUAGES, WORDS
-from tests.web.pages import MARKUP, pretend_node, still, wait_until, with_history
+from tests.commands import wait_for
+from tests.web.pages import MARKUP, pretend_node, still, with_history
 
 
 def always_fresh(source):
@@ -100,7 +101,7 @@ def test_names_notes_logs_errors_and_samples_stay_text(idle_store, monkeypatch):
     live = with_history(idle_store, 10, name=MARKUP)
     pretend_node(live, log=MARKUP).name = MARKUP
     look = always_fresh(Source(live, failure=MARKUP))
-    wait_until(lambda: 'id="sample"' in look("progress")["sample"])
+    wait_for(lambda: 'id="sample"' in look("progress")["sample"])
     shown = look("progress") | look("swarm")
     for name in ("header", "sample", "nodes", "workers", "logs", "rounds"):
         assert "&lt;img" in shown[name], name
@@ -124,7 +125,7 @@ def test_a_sample_is_written_once_for_each_set_of_weights_and_only_when_looked_a
     look = always_fresh(Source(live))
     look("swarm")
     assert not written
-    wait_until(lambda: "text 1" in look("progress")["sample"])
+    wait_for(lambda: "text 1" in look("progress")["sample"])
     swarm.pause(idle_store)
     live.replica.sync()
     assert all("text 1" in look("progress", language)["sample"] for language in LANGUAGES * 5)
@@ -132,7 +133,7 @@ def test_a_sample_is_written_once_for_each_set_of_weights_and_only_when_looked_a
     swarm.resume(idle_store)
     swarm.join(idle_store, workers=1, rounds=1)
     live.replica.sync()
-    wait_until(lambda: "text 2" in look("progress")["sample"])
+    wait_for(lambda: "text 2" in look("progress")["sample"])
     assert len(written) == 2
 
 

@@ -13,7 +13,9 @@ from swarm.api.live import LiveRun
 from swarm.api.training import node_options, open_node
 from swarm.web.dashboard import Source, limits, serve_dashboard, serve_source
 from tests import toy
-from tests.web.pages import MARKUP, MICRO, PATIENCE, free_port, still, wait_until, with_history
+from tests.commands import MICRO, wait_for
+from tests.servers import free_port
+from tests.web.pages import MARKUP, PATIENCE, still, with_history
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=1000 * PATIENCE)
@@ -61,7 +63,7 @@ def two_nodes(micro_corpus, tmp_path):
             node.start()
             stack.callback(node.wait)
             stack.callback(node.stop)
-        wait_until(lambda: all(node.progress().train_loss for node in nodes))
+        wait_for(lambda: all(node.progress().train_loss for node in nodes))
         yield store, nodes
 
 
@@ -92,7 +94,7 @@ def test_the_owner_watches_and_steers_two_nodes_through_every_tab(dashboard, vis
     expect(report.locator("bdi")).to_have_text([update.node for update in first.updates])
     press(page, "Pause")
     expect(page.locator(".state")).to_have_text("paused")
-    wait_until(lambda: len(swarm.status(store).nodes) == 2)  # one that was late for the merge hands in its work now
+    wait_for(lambda: len(swarm.status(store).nodes) == 2)  # one that was late for the merge hands in its work now
 
     open_tab(page, "Swarm")
     for name in ("plain", MARKUP):
@@ -108,7 +110,7 @@ def test_the_owner_watches_and_steers_two_nodes_through_every_tab(dashboard, vis
         press(page, "Download the model")
     assert any(name.endswith("/model.safetensors") for name in zipfile.ZipFile(download.value.path()).namelist())
     press(page, "Resume")
-    wait_until(lambda: all(node.progress().tokens_per_second for node in nodes))
+    wait_for(lambda: all(node.progress().tokens_per_second for node in nodes))
 
     open_tab(page, "Generate")
     page.get_by_label("Prompt").fill("The bee")
@@ -159,7 +161,7 @@ def test_the_stop_button_ends_the_writing(dashboard, visit, idle_store, monkeypa
     press(page, "Write")
     expect(page.locator("#text textarea")).to_have_value(re.compile("^Go on on"))
     press(page, "Stop")
-    wait_until(lambda: page.wait_for_timeout(1) or "Go" in ended)  # Playwright works only while it is called
+    wait_for(lambda: page.wait_for_timeout(1) or "Go" in ended)  # Playwright works only while it is called
 
 
 def test_a_chat_streams_keeps_its_history_stops_and_starts_over(dashboard, visit, chat_store, monkeypatch):
@@ -195,7 +197,7 @@ def test_a_chat_streams_keeps_its_history_stops_and_starts_over(dashboard, visit
     box.fill("Next")
     expect(turns.last).to_contain_text(turns.last.inner_text() + " on" * 5)
     press(page, "Stop")
-    wait_until(lambda: page.wait_for_timeout(1) or "Go" in ended)
+    wait_for(lambda: page.wait_for_timeout(1) or "Go" in ended)
     press(page, "Send")
     expect(turns).to_have_text([MARKUP, MARKUP, "Go", re.compile("Yes( on)+"), "Next", "Yes"])
     assert [text.strip() for text in read[-1]] == turns.all_inner_texts()[:-1]

@@ -10,8 +10,9 @@ import pytest
 import swarm
 from swarm.api.generation import Writer
 from swarm.web.dashboard import limits
+from tests.commands import wait_for
 from tests.pretrained import COLOURS
-from tests.web.pages import MARKUP, Refused, call, get, panels, still, wait_until
+from tests.web.pages import MARKUP, Refused, call, get, panels, still
 
 KEY = "a-key-for-the-owner"
 
@@ -41,7 +42,7 @@ def test_it_answers_as_it_was_taught_and_ends_its_turn(dashboard, chat_store):
         assert [answer.strip() for _, answer in json.loads(history)] == [f"It is {colour}."]
         assert f">It is {colour}.<" in shown and "cut short" not in about
     assert "cut short by the length" in chat(url, "What colour is sky?", tokens=2)[2]
-    assert "What can you help me with?" in wait_until(
+    assert "What can you help me with?" in wait_for(
         lambda: 'id="sample"' in (sample := panels(url, "progress")["sample"]) and sample
     )
 
@@ -116,7 +117,7 @@ def test_a_lora_runs_download_is_an_adapter_that_peft_loads(dashboard, lora_stor
 
 def test_a_chinese_run_writes_whole_characters_and_is_not_prompted_in_english(dashboard, chinese_store):
     url = dashboard(still(chinese_store))
-    sample = wait_until(lambda: 'id="sample"' in (sample := panels(url, "progress")["sample"]) and sample)
+    sample = wait_for(lambda: 'id="sample"' in (sample := panels(url, "progress")["sample"]) and sample)
     assert "<b></b>" in sample
     texts = [call(url, "generate", "山", tokens, 0, 1, 0, "")[0] for tokens in range(1, 7)]
     assert len(set(texts)) < len(texts)  # some end inside a character

@@ -1,3 +1,4 @@
+import gc
 import io
 import re
 import socket
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from gradio.state_holder import SessionState
 from gradio.utils import get_upload_folder
 
 import swarm
@@ -17,7 +19,9 @@ from swarm.errors import SwarmError
 from swarm.stores import StoreUnavailable
 from swarm.web.dashboard import limits, serve_dashboard
 from swarm.web.dashboard.gate import LARGEST_BODY
-from tests.web.pages import CONTROLS, PATIENCE, Refused, call, client, free_port, get, panels, still, wait_until
+from tests.commands import wait_for
+from tests.servers import free_port
+from tests.web.pages import CONTROLS, PATIENCE, Refused, call, client, get, panels, still
 
 KEY = "a-key-for-the-owner"
 
@@ -136,7 +140,7 @@ def test_ten_tabs_ask_nothing_of_the_store(dashboard, idle_store, monkeypatch):
 
     def visit(_):
         get(url, "/")
-        wait_until(lambda: 'id="sample"' in panels(url, "progress")["sample"])
+        wait_for(lambda: 'id="sample"' in panels(url, "progress")["sample"])
         assert "first" in panels(url, "swarm")["nodes"]
         generate(url)
 
@@ -147,6 +151,18 @@ def test_ten_tabs_ask_nothing_of_the_store(dashboard, idle_store, monkeypatch):
     assert asked
 
 
+def test_the_node_forgets_earlier_visits_and_a_forgotten_page_still_works(dashboard, idle_store, monkeypatch):
+    def remembered():
+        gc.collect()
+        return sum(type(thing) is SessionState for thing in gc.get_objects())
+
+    monkeypatch.setattr("swarm.web.dashboard.server._PAGES_KEPT", 2)
+    url, before = dashboard(still(idle_store)), remembered()
+    for _ in range(6):
+        assert generate(url)[0].startswith("The")  # each call is a page that the node has no copy of
+    assert remembered() - before <= 3
+
+
 def test_a_watched_run_is_followed_through_an_outage(dashboard, idle_store, monkeypatch):
     def unavailable(_):
         raise StoreUnavailable("It is down.")
@@ -155,9 +171,9 @@ def test_a_watched_run_is_followed_through_an_outage(dashboard, idle_store, monk
     url = dashboard(live)
     with monkeypatch.context() as patch:
         patch.setattr(live.run.store, "get", unavailable)
-        wait_until(lambda: "It is down." in panels(url, "other")["header"])
+        wait_for(lambda: "It is down." in panels(url, "other")["header"])
     swarm.pause(idle_store)
-    wait_until(lambda: "paused" in (header := panels(url, "other")["header"]) and "It is down." not in header)
+    wait_for(lambda: "paused" in (header := panels(url, "other")["header"]) and "It is down." not in header)
 
 
 def test_the_language_is_the_browsers_unless_the_address_names_one(dashboard, idle_store):

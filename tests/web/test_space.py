@@ -18,7 +18,9 @@ from swarm.node.node import Node
 from swarm.node.notify import Notifier
 from swarm.web import space
 from swarm.web.dashboard import Source
-from tests.web.pages import MICRO, PATIENCE, STAND_IN_SPACES, Refused, call, free_port, panels, wait_until
+from tests.commands import MICRO, wait_for
+from tests.servers import free_port
+from tests.web.pages import PATIENCE, STAND_IN_SPACES, Refused, call, panels
 
 APP = Path(__file__).parents[2] / "space_app.py"
 TOKEN = "hf_NotARealToken0123456789"
@@ -51,7 +53,7 @@ class App:
                 page = "".join(panels(self.url, tab).values())
                 return text in page and page
 
-        return wait_until(look)
+        return wait_for(look)
 
     def stop(self):
         workers = self.process.children()
@@ -147,12 +149,12 @@ def test_after_the_end_it_follows_and_trains_again_when_the_run_goes_on(keeper, 
 
     swarm.stop(idle_store)
     source = keeper()
-    tokens = wait_until(lambda: tokens_at_the_end())
+    tokens = wait_for(lambda: tokens_at_the_end())
     for budget in (tokens + 5000, tokens + 50_000):
         swarm.configure(idle_store, {"train.tokens": budget})
         if swarm.status(idle_store).state == "stopped":
             swarm.resume(idle_store)
-        wait_until(lambda budget=budget: (tokens_at_the_end() or 0) >= budget)
+        wait_for(lambda budget=budget: (tokens_at_the_end() or 0) >= budget)
     assert source.failure is None
 
 
@@ -165,9 +167,9 @@ def test_a_node_that_fails_is_shown_and_replaced(keeper, monkeypatch):
 
     monkeypatch.setattr(Node, "_prefetch", prefetch)
     source = keeper()
-    wait_until(lambda: source.failure == "The disk is full." and source.live)
+    wait_for(lambda: source.failure == "The disk is full." and source.live)
     is_broken = False
-    wait_until(lambda: not source.failure and (node := source.live.node) and node.progress().train_loss)
+    wait_for(lambda: not source.failure and (node := source.live.node) and node.progress().train_loss)
 
 
 def test_a_failure_that_keeps_coming_back_is_notified_once(keeper, monkeypatch, tmp_path, caplog):
@@ -178,7 +180,7 @@ def test_a_failure_that_keeps_coming_back_is_notified_once(keeper, monkeypatch, 
     monkeypatch.setenv("SWARM_NOTIFY", f"json://127.0.0.1:{free_port()}")
     monkeypatch.setenv("SWARM_STORE", str(tmp_path / "nothing"))
     keeper()
-    wait_until(lambda: caplog.text.count("Trying again") >= 3)
+    wait_for(lambda: caplog.text.count("Trying again") >= 3)
     assert sent == ["failed"]
 
 
@@ -186,7 +188,7 @@ def test_a_failure_that_keeps_coming_back_is_notified_once(keeper, monkeypatch, 
 def test_a_bad_setting_is_named(keeper, monkeypatch, name, value):
     monkeypatch.setenv(name, value)
     source = keeper()
-    assert name in wait_until(lambda: source.failure)
+    assert name in wait_for(lambda: source.failure)
 
 
 def test_a_new_run_in_the_store_of_a_finished_one_is_joined(tmp_path, trained, text_file, monkeypatch):
@@ -198,10 +200,10 @@ def test_a_new_run_in_the_store_of_a_finished_one_is_joined(tmp_path, trained, t
     keeper = space.Keeper(source)
     threading.Thread(target=keeper.keep, daemon=True).start()
     try:
-        wait_until(lambda: source.live and not source.live.node)
+        wait_for(lambda: source.live and not source.live.node)
         store.rename(tmp_path / "old")
         (tmp_path / "next").rename(store)
-        wait_until(lambda: swarm.status(store).finished)
+        wait_for(lambda: swarm.status(store).finished)
     finally:
         keeper.stop()
         source.live.close()

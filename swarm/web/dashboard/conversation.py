@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from swarm.corpus.chat import ChatFormat, Message
+from swarm.corpus.chat import ChatFormat
+from swarm.corpus.documents import Message
 from swarm.errors import SwarmError
 from swarm.web.dashboard.limits import LONGEST_HISTORY, LONGEST_PROMPT
 

@@ -32,6 +32,7 @@ from swarm.web.dashboard.words import FOLDER, LANGUAGES, language_of
 _NOT_KEPT = {"Cache-Control": "no-store"}
 _QUEUE_NAP = 0.05
 _SESSIONS_KEPT = 2000
+_PAGES_KEPT = 20  # Gradio keeps about 170 kB of components for each load of the page, which no handler needs
 
 
 @contextmanager
@@ -74,6 +75,7 @@ def _launch(source: Source, host: str, port: int | None, stack: ExitStack) -> st
         theme=_theme(),
         css_paths=FOLDER / "page.css",
         head=f"<script>const REFRESH_SECONDS = {REFRESH_SECONDS};\n{script}</script>",
+        state_session_capacity=_PAGES_KEPT,
         footer_links=[],
         prevent_thread_lock=True,
         quiet=True,

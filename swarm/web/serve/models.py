@@ -1,5 +1,6 @@
 """The runs on offer: their names, and how a request becomes tokens for one."""
 
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -8,8 +9,9 @@ from pathlib import Path
 
 from swarm.api.generation import Writer
 from swarm.api.live import LiveRun
-from swarm.corpus import chat
+from swarm.corpus import documents
 from swarm.errors import SwarmError
+from swarm.files import user_path
 from swarm.web.serve.errors import ApiError, shortened
 from swarm.web.serve.schema import Message
 
@@ -50,7 +52,7 @@ class Model:
         if len(messages) > self.context:
             raise self._too_long(f"{len(messages):,} messages", "messages")
         self._check_could_fit([message.content for message in messages], "messages")
-        turns = [chat.Message("system" if m.role == "developer" else m.role, m.content) for m in messages]
+        turns = [documents.Message("system" if m.role == "developer" else m.role, m.content) for m in messages]
         try:
             return self._checked(self._first.chat_format.prompt(turns), "messages")
         except SwarmError as error:
@@ -90,4 +92,4 @@ class Catalog:
 
 def _short_name(address: str) -> str:
     """owner/repo, bucket/prefix, or a folder's own name."""
-    return address.partition("://")[2] or Path(address).name or address
+    return address.partition("://")[2] or Path(os.path.normpath(user_path(address).absolute())).name or address

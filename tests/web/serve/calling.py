@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import time
 from contextlib import closing, contextmanager
 
 import numpy as np
@@ -19,14 +18,6 @@ from tests import toy
 QUIET = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 PATIENCE = 60
 CONTEXT = 64
-MICRO = {
-    "model.hidden_size": 32,
-    "model.num_hidden_layers": 1,
-    "model.intermediate_size": 64,
-    "model.vocab_size": 300,
-    "train.seq_len": CONTEXT,
-    "train.batch_tokens": CONTEXT,
-}
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "micro", "prompt": "The", "temperature": 0, "max_tokens": 40}
 
@@ -40,13 +31,6 @@ def add_round(store, seed):
 
 def greedy_text(store):
     return swarm.generate(store, "The", temperature=0, max_tokens=40)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def connect(url, key="unused"):

@@ -21,7 +21,7 @@ pytestmark = QUIET
 
 def test_a_completion_is_what_generate_writes(client, store):
     reply = client.completions.create(**GREEDY)
-    prompt_tokens = len(TextCodec(run_at(store).tokenizer_json).encode("The"))
+    prompt_tokens = len(TextCodec(run_at(store).tokenizer).encode("The"))
     assert reply.choices[0].text == greedy_text(store)
     assert len(set(reply.choices[0].text)) > 5
     assert (reply.object, reply.model, reply.choices[0].finish_reason) == ("text_completion", "micro", "length")

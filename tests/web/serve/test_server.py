@@ -15,17 +15,8 @@ import pytest
 import swarm
 from swarm.api.generation import Writer
 from swarm.web.serve import writing
-from tests.web.serve.calling import (
-    GREEDY,
-    PATIENCE,
-    QUIET,
-    add_round,
-    connect,
-    greedy_text,
-    raw,
-    served,
-    wait_until,
-)
+from tests.commands import wait_for
+from tests.web.serve.calling import GREEDY, PATIENCE, QUIET, add_round, connect, greedy_text, raw, served
 
 pytestmark = QUIET
 
@@ -65,6 +56,12 @@ def test_each_store_is_a_model_and_equal_names_give_way_to_addresses(store, tmp_
         assert client.completions.create(**GREEDY | {"model": str(twin)}).choices[0].text == greedy_text(twin)
 
 
+def test_the_current_folder_is_served_under_its_name(store, monkeypatch):
+    monkeypatch.chdir(store)
+    with served(".") as client:
+        assert [model.id for model in client.models.list()] == ["micro"]
+
+
 def test_concurrent_requests_do_not_disturb_each_other(client):
     def text(seed):
         return client.completions.create(model="micro", prompt=str(seed), seed=seed, max_tokens=100).choices[0].text
@@ -79,9 +76,9 @@ def test_a_new_round_is_taken_up_and_leaves_a_request_under_way_alone(store, tmp
     gate = request.getfixturevalue("gate")
     with served(moving) as client:
         under_way = client.completions.create(**GREEDY, stream=True)
-        wait_until(lambda: gate.held)
+        wait_for(lambda: gate.held)
         add_round(moving, seed=2)
-        wait_until(lambda: client.models.retrieve("micro").round == 2)
+        wait_for(lambda: client.models.retrieve("micro").round == 2)
         assert client.completions.create(**GREEDY | {"max_tokens": 2}).system_fingerprint == "round-2"
         gate.open.set()
         chunks = list(under_way)
@@ -102,8 +99,8 @@ def test_writing_stops_when_the_client_hangs_up(client, gate, monkeypatch, strea
     monkeypatch.setattr(writing.Text, "abandon", abandon_and_go_on)
     with raw(client) as connection:
         connection.request("POST", "/v1/completions", json.dumps(GREEDY | {"stream": stream}))
-        wait_until(lambda: gate.held)
-    wait_until(lambda: gate.ended)
+        wait_for(lambda: gate.held)
+    wait_for(lambda: gate.ended)
     assert gate.ended == [4]
 
 
@@ -122,6 +119,9 @@ def test_mistakes_are_refused_before_serving(store, tmp_path, monkeypatch):
         swarm.serve(tmp_path, port=0)
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(swarm.SwarmError, match="in use"):
         swarm.serve(store, port=taken.getsockname()[1])
+    for place, cause in [({"port": 70000}, "--port is 70000"), ({"host": "a..b"}, "not a host's name")]:
+        with pytest.raises(swarm.SwarmError, match=cause):
+            swarm.serve(store, **place)
     monkeypatch.setenv("SWARM_API_KEY", "")
     with pytest.raises(swarm.SwarmError, match="SWARM_API_KEY"):
         swarm.serve(store, port=0)
