@@ -125,13 +125,14 @@ class Sources:
         return self._add_file(DataFile(str(path), path, self._settings.encoding), is_named=is_named)
 
     def _add_file(self, file: DataFile, *, is_named: bool) -> str | None:
+        if not is_named and _is_paperwork(file.path.name):  # left unopened, as it may have another encoding
+            self._paperwork.append(file)
+            return None
         # A stray .bin is taken for tokens only if the user has spoken of tokens.
         reader = choose_reader(file, self._settings, self._codec if is_named or self._settings.tokenizer else None)
         if isinstance(reader, str):
             return reader
-        if not is_named and reader.kind == "text" and _is_paperwork(file.path.name):
-            self._paperwork.append(file)
-        elif self._is_new(file.name, file.path):
+        if self._is_new(file.name, file.path):
             self.files[file.name] = reader
         return None
 

@@ -1,3 +1,4 @@
+import gzip
 import os
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def test_reading_drops_a_leading_bom_and_makes_line_ends_lf_and_nothing_else(tmp
     path = tmp_path_factory.getbasetemp() / "text.txt"
     path.write_bytes(("\ufeff" + text).encode(encoding))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plain_text, "CHUNK_BYTES", chunk)
+        patch.setattr(plain_text, "CHUNK_CHARACTERS", chunk)
         assert read(str(path), encoding=encoding) == [text.replace("\r\n", "\n").replace("\r", "\n")]
 
 
@@ -52,11 +53,40 @@ def test_utf8_read_as_utf16_and_an_unknown_encoding_lead_to_the_setting():
             preview_data(["a.txt"], settings={"data.encoding": encoding})
 
 
-def test_a_file_marked_as_utf8_is_not_garbled_by_an_encoding_meant_for_another():
-    write({"d/old.txt": b"caf\xe9", "d/new.txt": "\ufeffcafé"})
-    assert read("d/old.txt", encoding="latin-1") == ["café"]
-    with pytest.raises(SwarmError, match=r"new\.txt, line 1, .*UTF-8's byte order mark"):
-        read("d", encoding="latin-1")
+@pytest.mark.parametrize("encoding", ["latin-1", "cp1252", "gb18030", "utf-16-le"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("new.txt", "cafés"),
+        ("new.txt", "\ufeffcafe"),
+        ("new.txt", "\ufeffcafé".encode() + b"\xff"),
+        ("new.txt", "“café” ".encode() * 3 + b"\xff"),
+        ("new.txt", "a" * (plain_text.CHUNK_CHARACTERS * 2 - 1) + "é"),
+        ("new.csv", "text\n山水"),
+        ("new.jsonl.gz", gzip.compress('{"text": "café"}'.encode(), mtime=0)),
+    ],
+    ids=["plain", "marked", "marked and damaged", "damaged", "far down", "table", "compressed"],
+)
+def test_utf8_is_not_garbled_by_an_encoding_meant_for_another_file(name, content, encoding):
+    write({"d/old.txt": "café".encode(encoding), "d/LICENSE": "© nobody"})
+    assert read("d", encoding=encoding) == ["café"]
+    write({f"d/{name}": content})
+    with pytest.raises(SwarmError, match=rf"d/{name} looks like UTF-8.*iconv.*data\.encoding=utf-8"):
+        read("d", encoding=encoding)
+
+
+def test_ascii_goes_with_any_encoding_that_reads_it_alike():
+    write({"d/a.txt": "cafe", "d/b.txt": b"caf\xe9", "d/program": "é\0"})
+    assert read("d", encoding="latin-1") == ["cafe", "café"]
+    with pytest.raises(SwarmError, match=r"a\.txt looks like UTF-8"):
+        read("d/a.txt", encoding="utf-16-le")
+
+
+@pytest.mark.parametrize(("saved_as", "line"), [("utf-16", 3), ("utf-16-le", 1)])
+def test_utf16_that_is_cut_short_or_has_no_mark_is_named_by_its_line(saved_as, line):
+    write({"a.txt": "a\nb\ncd".encode(saved_as)[:-1]})
+    with pytest.raises(SwarmError, match=rf"a\.txt, line {line}, is not utf-16 text"):
+        read("a.txt", encoding="utf-16")
 
 
 def test_a_folder_is_read_in_order_and_what_is_passed_over_is_reported():

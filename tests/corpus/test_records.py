@@ -60,7 +60,7 @@ COMPRESSORS = {
 @pytest.mark.parametrize("name", CLEAN)
 def test_each_format_gives_the_same_texts_however_it_is_saved_compressed_or_chunked(name, monkeypatch):
     for chunk in 1, 7, 1 << 16:
-        monkeypatch.setattr(text, "CHUNK_BYTES", chunk)
+        monkeypatch.setattr(text, "CHUNK_CHARACTERS", chunk)
         for suffix, compress in COMPRESSORS.items():
             from_windows = "\ufeff" + CLEAN[name].replace("\n", "\r\n") + "\r\n\r\n"
             write(

@@ -15,7 +15,7 @@ from swarm.corpus.readers.file import DataFile, format_suffix
 from swarm.corpus.readers.json_values import only_object, read_json, read_wrapped, wrapper_key
 from swarm.corpus.readers.parquet import read_parquet
 from swarm.corpus.readers.records import RecordReader
-from swarm.corpus.readers.text import is_binary, read_chunks
+from swarm.corpus.readers.text import is_binary, read_chunks, refuse_garbling
 from swarm.corpus.readers.tokens import read_tokens, token_format
 from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
@@ -80,6 +80,7 @@ def choose_reader(file: DataFile, settings: DataSettings, codec: TextCodec | Non
         if codec is None:
             return "it is not text (if it holds ready tokens, set data.tokenizer to the tokenizer that made them)"
         return Reader("tokens", f"{token_format(file)} tokens", partial(read_tokens, file, codec))
+    refuse_garbling(file)
     if is_binary(file):
         return "it is binary (if it is UTF-16 text, set data.encoding)"
     if file.suffix in (".json", ".jsonl", ".ndjson"):

@@ -1,68 +1,68 @@
-"""From a file's bytes to its text."""
+"""From a file's bytes to its text. The encoding is the user's to name: nothing here chooses one."""
 
 import codecs
 import io
 from collections.abc import Iterator
+from functools import partial
 
 from swarm.corpus.readers.file import DataFile
 from swarm.errors import SwarmError
 
-CHUNK_BYTES = 1 << 16
+CHUNK_CHARACTERS = 1 << 16
 HEAD_BYTES = 8192
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".tab", ".json", ".jsonl", ".ndjson"}
+
+# Bytes that do not decode leave this in the text, which shows their line. Half of a character is in no valid text.
+_UNDECODED = "\udcff"
+codecs.register_error(__name__, lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+
+
+def read_chunks(file: DataFile) -> Iterator[str]:
+    """The file's text, a little at a time, with LF line ends and no leading byte order mark."""
+    line = 1
+    for number, text in enumerate(_decoded(file, file.encoding)):
+        if _UNDECODED in text:
+            line += text.count("\n", 0, text.index(_UNDECODED))
+            raise _not_text(file, line, "it has bytes that do not decode", "cp1252")
+        line += text.count("\n")
+        yield text if number else text.removeprefix("\ufeff")
+
+
+def refuse_garbling(file: DataFile) -> None:
+    """Most encodings take UTF-8's bytes without an error, and make other characters of them."""
+    if file.encoding.startswith("utf-8"):
+        return
+    keeps_ascii = not file.encoding.startswith(("utf-16", "utf-32"))
+    text = next((text for text in _decoded(file, "utf-8") if not (keeps_ascii and text.isascii())), "")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    # A stray byte does not excuse it: that is just what sends a user to data.encoding.
+    if text.startswith("\ufeff") or (text and 10 * text.count(_UNDECODED) <= beyond_ascii and "\0" not in text):
+        raise SwarmError(
+            f"{file.name} looks like UTF-8, which data.encoding={file.encoding} would garble. Convert any other "
+            f"files to UTF-8, as `iconv -f {file.encoding} -t utf-8` does, and use `--set data.encoding=utf-8`."
+        )
 
 
 def is_binary(file: DataFile) -> bool:
     """Whether the file starts with NULs in it. So does misread UTF-16, which is an error, not a file to pass over."""
     head = file.head(HEAD_BYTES)
-    if head.startswith(codecs.BOM_UTF8) and not file.encoding.startswith("utf-8"):  # latin-1 would garble it unnoticed
-        raise _not_text(file, 1, "it starts with UTF-8's byte order mark", "utf-8")
     text, nul, _ = head.decode(file.encoding, errors="replace").partition("\0")
     if nul and (head.startswith(UTF16_MARKS) or file.suffix in TEXT_SUFFIXES):
         raise _not_text(file, text.count("\n") + 1, "it holds NUL, so it is UTF-16 or damaged", "utf-16")
     return bool(nul)
 
 
-def read_chunks(file: DataFile) -> Iterator[str]:
-    """The file's text, a little at a time, with LF line ends and no leading byte order mark."""
-    decoder = _new_decoder(file.encoding)
-    line, at_start = 1, True
-    with file.open() as content:
-        while True:
-            raw, state = content.read(CHUNK_BYTES), decoder.getstate()
-            try:
-                text = decoder.decode(raw, final=not raw)
-            except UnicodeError as error:
-                decoder.setstate(state)
-                line += _count_lines_before_error(decoder, raw)
-                cause = getattr(error, "reason", str(error))
-                raise _not_text(file, line, cause, "cp1252") from error
-            line += text.count("\n")
-            if text:
-                yield text.removeprefix("\ufeff") if at_start else text
-                at_start = False
-            if not raw:
-                return
-
-
 def with_lf(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
-def _new_decoder(encoding: str) -> io.IncrementalNewlineDecoder:
-    return io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-
-
-def _count_lines_before_error(decoder: io.IncrementalNewlineDecoder, raw: bytes) -> int:
-    lines = 0
-    for place in range(len(raw)):
+def _decoded(file: DataFile, encoding: str) -> Iterator[str]:
+    with file.open() as content, io.TextIOWrapper(content, encoding, errors=__name__) as text:
         try:
-            lines += decoder.decode(raw[place : place + 1]).count("\n")
-        except UnicodeError:
-            break
-    carriage_return_held_back = decoder.getstate()[1] & 1
-    return lines + carriage_return_held_back
+            yield from iter(partial(text.read, CHUNK_CHARACTERS), "")
+        except UnicodeError as error:  # utf-16 and utf-32 need a byte order mark
+            raise _not_text(file, 1, str(error), "utf-16-le") from error
 
 
 def _not_text(file: DataFile, line: int, cause: str, example: str) -> SwarmError:
