@@ -16,7 +16,7 @@ def tokenizer_json():
 
 @pytest.fixture(scope="session")
 def codec(tokenizer_json):
-    return TextCodec(tokenizer_json)
+    return TextCodec(TokenizerSpec(tokenizer_json))
 
 
 @pytest.fixture
@@ -26,13 +26,15 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def sentencepiece_files(tmp_path_factory):
-    """Made by SentencePiece itself: one with Llama 2's settings, and one with the library's defaults."""
+    """Made by SentencePiece itself: with Llama 2's settings and the library's defaults, each also with symbols."""
     import sentencepiece
 
     folder = tmp_path_factory.mktemp("sentencepiece")
     lines = [*english(3000).splitlines(), *(chinese(40, seed) for seed in range(50))]
     llama = {"model_type": "bpe", "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
-    for name, options in {"bpe": llama, "unigram": {}}.items():
+    symbols = {"user_defined_symbols": ["▁▁", "▁▁▁▁", "\t", "<b>", "(*)"]}
+    kinds = {"bpe": llama, "unigram": {}, "bpe-symbols": llama | symbols, "unigram-symbols": symbols}
+    for name, options in kinds.items():
         sentencepiece.SentencePieceTrainer.train(
             sentence_iterator=iter(lines),
             model_prefix=folder / name,
@@ -43,7 +45,7 @@ def sentencepiece_files(tmp_path_factory):
             num_threads=1,
             **options,
         )
-    return {name: folder / f"{name}.model" for name in ("bpe", "unigram")}
+    return {name: folder / f"{name}.model" for name in kinds}
 
 
 @pytest.fixture(scope="session")

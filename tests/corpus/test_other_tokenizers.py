@@ -28,14 +28,21 @@ def codecs(specs):
     return {name: TextCodec(spec) for name, spec in specs.items()}
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "bpe-symbols", "unigram-symbols"])
 def test_a_sentencepiece_model_gives_the_ids_of_sentencepiece(sentencepiece_files, kind):
     oracle = SentencePieceProcessor(model_file=str(sentencepiece_files[kind]))
     codec = TextCodec(load_tokenizer(sentencepiece_files[kind]))
-    for text in english(300, seed=5), "  two  spaces\nand a line ", "山水 龘🙂 ｆｕｌｌ", "a </s> b <s><unk>":
+    spaced = "  two  spaces\nand a line ", "the<b>river (*)\n       stone"
+    for text in english(300, seed=5), *spaced, "山水 龘🙂 ｆｕｌｌ", "a </s> b <s><unk>":
         assert codec.encode_literally([text]) == [oracle.encode(text)]
     assert codec.encode("the") == oracle.encode("the", add_bos=True)
     assert (codec.end_of_text, codec.size) == (oracle.eos_id(), oracle.vocab_size())
+
+
+def test_a_symbol_survives_a_normalizer_that_would_make_a_space_of_it(sentencepiece_files):
+    path = sentencepiece_files["unigram-symbols"]
+    tab = SentencePieceProcessor(model_file=str(path)).piece_to_id("\t")
+    assert TextCodec(load_tokenizer(path)).encode("the\triver").count(tab) == 1
 
 
 @pytest.mark.parametrize("family", FAMILIES)
