@@ -6,6 +6,7 @@ from swarm.run.snapshots import SNAPSHOT_EVERY
 from swarm.units import format_bytes, format_count, format_duration
 
 _SNAPSHOT_BYTES_PER_PARAMETER = 12  # weights, momentum and the root model
+_QUICKEST_ROUND = 1.0  # seconds: polling and merging take about that, however small the model
 
 
 def forecast(
@@ -17,13 +18,13 @@ def forecast(
         budget / merge.min_rounds / swarm_speed,
         merge.max_minutes * 60,
     )
-    round_seconds = max(shortest_round, first_call)
+    round_seconds = max(_QUICKEST_ROUND, shortest_round, first_call)
     # As merger it reads all updates and writes the step; otherwise it reads the step.
     up = 1 + (1 + _SNAPSHOT_BYTES_PER_PARAMETER / SNAPSHOT_EVERY) / nodes
     down = 1 + (nodes - 1) / nodes
     per_hour = run.layout.size * 3600 / round_seconds  # an update is about a byte per parameter
     return (
         f"Expect to finish in about {format_duration(max(0, budget - record.tokens) / swarm_speed)} at "
-        f"{format_count(swarm_speed)} tokens/s, with a round every {format_duration(max(1, round_seconds))}. "
+        f"{format_count(swarm_speed)} tokens/s, with a round every {format_duration(round_seconds)}. "
         f"Traffic per hour: about {format_bytes(up * per_hour)} up and {format_bytes(down * per_hour)} down."
     )

@@ -34,7 +34,8 @@ def change_settings(run: Run, history: History, revise: Callable[[Settings], Set
     def change(newest: Record) -> Record | None:
         settings = revise(newest.settings)
         before = as_keys(newest.settings)
-        note = ", ".join(f"{key} = {value}" for key, value in as_keys(settings).items() if value != before[key])
+        changed = {key: value for key, value in as_keys(settings).items() if value != before[key]}
+        note = ", ".join(f"{key} = {'auto' if value is None else value}" for key, value in changed.items())
         state = state_after(newest.state, newest.tokens, settings)
         return successor(newest, "set", settings=settings, state=state, note=note) if note else None
 

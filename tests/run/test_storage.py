@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import swarm
 from swarm.errors import SwarmError
 from swarm.run import paths
 from swarm.run.card import model_card
@@ -96,6 +97,11 @@ def test_a_control_that_loses_a_race_builds_on_the_winner(replica):
     change_state(run, read_history(run), "paused")
     record = change_settings(run, behind, lambda now: now.model_copy(update={"tokens": 99}))
     assert (record.round, record.state, record.settings.lr, record.settings.tokens) == (3, "paused", 0.5, 99)
+
+
+def test_a_setting_that_goes_back_to_auto_is_noted_as_typed(replica, folder):
+    notes = [swarm.configure(folder, {"merge.min_seconds": value}).rounds[-1].note for value in (5, "auto")]
+    assert notes == ["merge.min_seconds = 5.0", "merge.min_seconds = auto"]
 
 
 @pytest.mark.parametrize("step", ["../../secret.safetensors", "/etc/passwd", "steps/../run.json", "data/x.bin"])
