@@ -10,8 +10,7 @@ _PACKAGE = Path(__file__).resolve().parent
 
 def cache_folder() -> Path:
     """For what can be made again, such as the compiled core."""
-    home = os.environ.get("SWARM_HOME")
-    return Path(home).expanduser().absolute() / "cache" if home else platformdirs.user_cache_path("swarmtrain")
+    return home / "cache" if (home := _chosen_home()) else platformdirs.user_cache_path("swarmtrain")
 
 
 def work_folder() -> Path:
@@ -24,8 +23,12 @@ def queue_folder() -> Path:
 
 
 def _data_folder() -> Path:
+    return _chosen_home() or platformdirs.user_data_path("swarmtrain")
+
+
+def _chosen_home() -> Path | None:
     home = os.environ.get("SWARM_HOME")
-    return Path(home).expanduser().absolute() if home else platformdirs.user_data_path("swarmtrain")
+    return Path(os.path.expanduser(home)).absolute() if home else None  # noqa: PTH111 (it takes any name)
 
 
 def bundled_folder(name: str) -> Path:

@@ -1,8 +1,13 @@
 """Counts, durations and sizes, as people type and read them."""
 
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
+from swarm.errors import SwarmError
+
+_LARGEST_NUMBER = 10**9
+_LARGEST_AMOUNT = 10**18
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SECONDS = {
     "s": 1,
@@ -51,6 +56,35 @@ def parse_bytes(text: str) -> int:
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([kmgt])(i?)b?", text.strip().lower()):
         return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
     raise ValueError("should be a size with its unit, such as 500M or 4G")
+
+
+def checked_number(label: str, value: object, least: int) -> int:
+    """`label`, here and below, is the option's name as the user wrote it."""
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise SwarmError(f"{label} is {value!r}, but should be a whole number, {least:,} or more.")
+    if value > _LARGEST_NUMBER:
+        raise SwarmError(f"{label} is {value!r}, but should be {_LARGEST_NUMBER:,} at most.")
+    return value
+
+
+def checked_seconds(label: str, value: object) -> float:
+    """From a number or a duration."""
+    return _checked_amount(label, value, parse_duration)
+
+
+def checked_bytes(label: str, value: object) -> int:
+    """From a number or a size."""
+    return int(_checked_amount(label, value, parse_bytes))
+
+
+def _checked_amount(label: str, value: object, parse: Callable[[str], float]) -> float:
+    try:
+        amount = value if isinstance(value, int | float) and not isinstance(value, bool) else parse(str(value))
+    except ValueError as error:
+        raise SwarmError(f"{label} is {value!r}, but {error}.") from None
+    if not 0 <= amount <= _LARGEST_AMOUNT:
+        raise SwarmError(f"{label} is {value!r}, which is {'too large' if amount > 0 else 'not zero or more'}.")
+    return amount
 
 
 def format_count(count: float) -> str:
