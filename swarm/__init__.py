@@ -1,7 +1,7 @@
 """Train one language model on every machine you have. Each function here is what one `swarm` command does."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from swarm.api.bench import bench
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from swarm.api.training import join, train
     from swarm.errors import SwarmError
     from swarm.web.serve import serve
+    from swarm.web.watching import watch
 
 __all__ = [
     "Pipeline",
@@ -42,6 +43,7 @@ __all__ = [
     "stop",
     "stop_launched",
     "train",
+    "watch",
 ]
 
 # Imported on first use, so that a worker or a quick command loads only what it needs.
@@ -60,14 +62,16 @@ _MODULES = {
     "api.status": ["status"],
     "api.training": ["join", "train"],
     "web.serve": ["serve"],
+    "web.watching": ["watch"],
 }
 
+if not TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(import_module(f"swarm.{module}"), name)
-    raise AttributeError(f"module 'swarm' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(import_module(f"swarm.{module}"), name)
+        raise AttributeError(f"module 'swarm' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,6 @@
 """What `swarm bench` does: measure how fast this machine trains."""
 
 import logging
-import math
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -15,9 +14,11 @@ from swarm.errors import SwarmError
 from swarm.machine import available_memory, cpu_name
 from swarm.recipe import gather_keys, recipe_from_keys
 from swarm.recipe.presets import PRESETS
-from swarm.units import format_bytes
+from swarm.units import checked_number, format_bytes
 
 log = logging.getLogger(__name__)
+
+_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class BenchResult:
     isa: str  # for torch, the device: cpu, cuda or mps
     precision: str
     peak_rss_mb: float  # of one worker
-    cpu: str  # or the GPU's name
+    hardware: str  # the CPU's or the GPU's name
     engine: str
     model: str
     optimizer: str
@@ -41,15 +42,11 @@ def bench(
     *,
     settings: Mapping[str, object] | None = None,
     workers: int = 1,
-    seconds: float = 5.0,
     engine: str = "auto",
     device: str = "cpu",
 ) -> BenchResult:
-    """Train on random tokens for `seconds`, or one step if that is longer: one worker alone, then all at once."""
-    if workers < 1:
-        raise SwarmError(f"Cannot measure {workers} workers. Ask for at least one.")
-    if not 0 < seconds < math.inf:
-        raise SwarmError(f"Cannot measure for {seconds} seconds. Give a positive time.")
+    """Train on random tokens for five seconds, or one step if that is longer: one worker alone, then all at once."""
+    checked_number("--workers", workers, 1)
     keys = gather_keys(model=model, settings=settings)
     if pretrained := keys.get("model.pretrained"):
         raise SwarmError(f"Only presets can be measured, not {pretrained!r}. Choose one of: {', '.join(PRESETS)}.")
@@ -69,10 +66,10 @@ def bench(
     ]
     with ExitStack() as stack:
         crew = [stack.enter_context(closing(TimingProcess(workload, programs[0])))]
-        together = [alone] = measure_together(crew, seconds)
+        together = [alone] = measure_together(crew, _SECONDS)
         if workers > 1:
             crew += [stack.enter_context(closing(TimingProcess(workload, program))) for program in programs[1:]]
-            together = measure_together(crew, seconds)
+            together = measure_together(crew, _SECONDS)
     return BenchResult(
         tokens_per_second=alone.tokens_per_second,
         gflops=alone.tokens_per_second * workload.flops_per_token / 1e9,
@@ -80,7 +77,7 @@ def bench(
         isa=load_core().isa if choice.engine == "native" else choice.device.partition(":")[0],
         precision=crew[0].facts["precision"],
         peak_rss_mb=alone.peak_rss_mb,
-        cpu=choice.gpus[0].name if choice.gpus else cpu_name(),
+        hardware=choice.gpus[0].name if choice.gpus else cpu_name(),
         engine=choice.engine,
         model=str(recipe.model.preset),
         optimizer=recipe.optimizer.kind,

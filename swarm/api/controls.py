@@ -5,14 +5,14 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel
 
-from swarm.api.opening import Address, patiently, run_at
+from swarm.api.opening import Address, open_history, patiently
 from swarm.api.status import Status, summarize
 from swarm.errors import SwarmError
 from swarm.node.policy import poll_seconds
 from swarm.recipe import gather_keys, recipe_from_keys
 from swarm.run import paths
 from swarm.run.controls import as_keys, call_round, change_settings, change_state, roll_back
-from swarm.run.history import History, catch_up, read_history
+from swarm.run.history import History, catch_up
 from swarm.run.merge import merge_round, waiting_updates
 from swarm.run.records import Settings, State, Verdict
 from swarm.run.replica import Replica
@@ -33,7 +33,7 @@ class MergeResult(BaseModel, frozen=True):
 
 def merge(store: Address) -> MergeResult:
     """Make a round now: call every node to send, and wait for the merge. With no node running, merge what is left."""
-    run, history = _open(store)
+    run, history = open_history(store)
     before = history.newest
     if before.state != "finished":
         _call_and_wait(run, history)
@@ -68,7 +68,7 @@ def stop(store: Address) -> Status:
 def configure(store: Address, settings: Mapping[str, object]) -> Status:
     """Change the budget, the learning rate or merge settings for every node, as in {"train.tokens": "50M"}."""
     keys = gather_keys(settings=settings)
-    run, history = _open(store)
+    run, history = open_history(store)
     changeable = ["train.epochs", *as_keys(history.newest.settings)]
     if fixed := [key for key in keys if key not in changeable]:
         raise SwarmError(f"{', '.join(fixed)} cannot change in a run that exists. These can: {', '.join(changeable)}.")
@@ -83,26 +83,21 @@ def configure(store: Address, settings: Mapping[str, object]) -> Status:
 
 def rollback(store: Address, to: int) -> Status:
     """Go back to the weights and token count of round `to`, which must have a snapshot that is still kept."""
-    run, history = _open(store)
+    run, history = open_history(store)
     roll_back(run, history, to)
     save_snapshot(patiently(lambda: Replica(run)))  # so that the root is the restored model, and newcomers can join
     return summarize(run, history)
 
 
-def _open(store: Address) -> tuple[Run, History]:
-    run = patiently(lambda: run_at(store))
-    return run, patiently(lambda: read_history(run))
-
-
 def _change_state(store: Address, state: State) -> Status:
-    run, history = _open(store)
+    run, history = open_history(store)
     change_state(run, history, state)
     return _settle(run, history)
 
 
 def _settle(run: Run, history: History) -> Status:
     """A run that has ended needs its last snapshot, and there may be no node left to write it."""
-    if history.newest.state in ("finished", "stopped") and (run.store.published() or 0) < history.last_merge:
+    if history.newest.is_over and (run.store.published() or 0) < history.last_merge:
         save_snapshot(patiently(lambda: Replica(run)))
     return summarize(run, history)
 

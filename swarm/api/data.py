@@ -1,11 +1,11 @@
 """What `swarm data` does: show what would be read."""
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 
+from swarm.api.opening import Address
 from swarm.corpus.documents import Chat, ReadyTokens
 from swarm.corpus.loading import load_tokenizer
 from swarm.corpus.progress import Progress
@@ -34,16 +34,16 @@ class DataPreview:
 
 
 def preview_data(
-    sources: Sequence[str | os.PathLike[str]] = (), *, settings: Mapping[str, object] | None = None
+    data: Address | Sequence[Address] | None = None, *, settings: Mapping[str, object] | None = None
 ) -> DataPreview:
     """Read files, folders, globs and Hub data sets as training would, and say what is in them.
 
-    No sources: the built-in text.
+    Without `data`: the built-in text. Of `settings`, only the `data.*` keys matter.
     """
-    keys = gather_keys(data=sources, settings=settings)
-    data = recipe_from_keys({key: value for key, value in keys.items() if key.startswith("data.")}).data
-    codec = TextCodec(load_tokenizer(data.tokenizer)) if data.tokenizer else None
-    found = Sources(data, codec)
+    keys = gather_keys(data=data, settings=settings)
+    wanted = recipe_from_keys({key: value for key, value in keys.items() if key.startswith("data.")}).data
+    codec = TextCodec(load_tokenizer(wanted.tokenizer)) if wanted.tokenizer else None
+    found = Sources(wanted, codec)
     progress = Progress(lambda line: log.info("%s", line, extra={"passing": True}))
     documents = text_bytes = chats = 0
     samples: list[str] = []
@@ -51,7 +51,7 @@ def preview_data(
         if isinstance(document, ReadyTokens):
             assert codec is not None
             documents += document.documents
-            text_bytes += codec.count_bytes(document.tokens)
+            text_bytes += document.text_bytes
             if wanted := min(SAMPLES - len(samples), document.documents):
                 samples += _openings(document, codec)[:wanted]
             continue

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swarm.api.opening import Address, device_for, patiently, run_at
+from swarm.api.opening import Address, device_for, open_replica, patiently
 from swarm.corpus.batches import Batch, scoring_batch
 from swarm.corpus.prepare import stream_tokens
 from swarm.corpus.shards import decode_shard
@@ -16,7 +16,6 @@ from swarm.errors import SwarmError
 from swarm.model.layout import Tokens
 from swarm.recipe import gather_keys, recipe_from_keys
 from swarm.recipe.data import DataSettings
-from swarm.run.replica import Replica
 from swarm.run.scoring import predictor_for
 
 log = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ def evaluate(
     keys = gather_keys(data=data, settings=settings)
     if others := [key for key in keys if not key.startswith("data.")]:
         raise SwarmError(f"{', '.join(others)} has no bearing on an evaluation. Only data.* keys do.")
-    replica = patiently(lambda: Replica(run_at(store)))
+    replica = open_replica(store)
     run = replica.run
     codec, seq_len = TextCodec(run.tokenizer), run.recipe.train.seq_len
     pieces: Iterable[Tokens]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from swarm.api.opening import Address, patiently, run_at
+from swarm.api.opening import Address, open_history, patiently
 from swarm.corpus.chat import ChatFormat
 from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
@@ -36,8 +36,7 @@ def export(store: Address, folder: Address, *, round: int | str | None = None, f
     write = _FORMATS.get(format.strip().lower())
     if write is None:
         raise SwarmError(f"--format is {format!r}, but should be hf or gguf, or peft for a LoRA run's adapters.")
-    run = patiently(lambda: run_at(store))
-    history = patiently(lambda: read_history(run))
+    run, history = open_history(store)
     if round is None:
         number = history.newest.round
     elif str(round).strip().lower() == "best":

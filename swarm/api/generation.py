@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from swarm.api.opening import Address, device_for, patiently, run_at
-from swarm.corpus.chat import ChatFormat, Message
+from swarm.api.opening import Address, device_for, open_replica, patiently
+from swarm.corpus.chat import ChatFormat
+from swarm.corpus.documents import Message
 from swarm.corpus.tokenizer import TextCodec
 from swarm.errors import SwarmError
 from swarm.model.layout import Vector
-from swarm.run.replica import Replica
 from swarm.run.run import Run
 from swarm.run.scoring import predictor_for
 
@@ -111,7 +111,7 @@ def generate(
 
 def stream_text(store: Address, prompt: str, sampling: Sampling, chat: bool | None) -> tuple[bool, Iterator[str]]:
     """Whether the text is an answer, and its pieces."""
-    replica = patiently(lambda: Replica(run_at(store)))
+    replica = open_replica(store)
     run, weights = replica.run, replica.head.weights
     is_answer = run.is_chat if chat is None else chat
     if is_answer and not prompt.strip():

@@ -5,7 +5,7 @@ import logging
 import threading
 from typing import Self
 
-from swarm.api.opening import Address, patiently, run_at
+from swarm.api.opening import Address, open_replica
 from swarm.api.status import Status, summarize
 from swarm.errors import SwarmError
 from swarm.node.node import Node
@@ -30,7 +30,7 @@ class LiveRun:
 
     @classmethod
     def watching(cls, store: Address) -> Self:
-        live = cls(patiently(lambda: Replica(run_at(store))))
+        live = cls(open_replica(store))
         live.start_following()
         return live
 

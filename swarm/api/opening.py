@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from swarm.run.history import History, read_history
+from swarm.run.replica import Replica
 from swarm.run.run import Run, open_run
 from swarm.stores import StoreUnavailable, open_store
 
@@ -19,6 +21,16 @@ _WORTH_A_GPU = 200_000_000  # parameters
 
 def run_at(store: Address) -> Run:
     return open_run(open_store(store))
+
+
+def open_history(store: Address) -> tuple[Run, History]:
+    """It loads no weights."""
+    run = patiently(lambda: run_at(store))
+    return run, patiently(lambda: read_history(run))
+
+
+def open_replica(store: Address) -> Replica:
+    return patiently(lambda: Replica(run_at(store)))
 
 
 def device_for(run: Run) -> str:

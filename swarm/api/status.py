@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from swarm.api.opening import Address, patiently, run_at
-from swarm.run.history import History, read_history
+from swarm.api.opening import Address, open_history
+from swarm.run.history import History
 from swarm.run.records import RoundSummary, State
 from swarm.run.run import Run
 
@@ -45,14 +45,12 @@ class Status(BaseModel, frozen=True):
 
 def status(store: Address) -> Status:
     """Read a run's progress, nodes and history. It loads no weights and writes nothing."""
-    run = patiently(lambda: run_at(store))
-    return summarize(run, patiently(lambda: read_history(run)))
+    return summarize(*open_history(store))
 
 
 def summarize(run: Run, history: History) -> Status:
     record, members = history.newest, history.members
-    finished = record.state in ("finished", "stopped")
-    active = {} if finished else history.active
+    active = {} if record.is_over else history.active
     speed = history.speed if record.state == "running" else 0.0
     all_steps = sum(member.steps for member in members.values())
     nodes = [
@@ -74,7 +72,7 @@ def summarize(run: Run, history: History) -> Status:
         round=record.round,
         round_written_at=record.written_at,
         state=record.state,
-        finished=finished,
+        finished=record.is_over,
         pause_reason=record.pause_reason,
         tokens=record.tokens,
         budget=record.settings.tokens,

@@ -1,6 +1,7 @@
 """Training on this machine."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -18,7 +19,7 @@ from swarm.node.notify import Notifier
 from swarm.recipe import gather_keys
 from swarm.run.run import Run, open_run
 from swarm.stores import open_store
-from swarm.units import parse_duration
+from swarm.units import checked_number, checked_seconds
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def train(
     *,
     recipe: Address | None = None,
     data: Address | Sequence[Address] | None = None,
-    model: str | None = None,
+    model: Address | None = None,
     tokens: int | str | None = None,
     epochs: float | None = None,
     settings: Mapping[str, object] | None = None,
@@ -51,17 +52,7 @@ def train(
 ) -> Status:
     """`init`, then `join`: create the run if the store is empty, and train it. Calling it again resumes."""
     keys = gather_keys(file=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=settings)
-    options = node_options(
-        workers=workers,
-        device=device,
-        gpus=gpus,
-        engine=engine,
-        name=name,
-        duration=duration,
-        rounds=rounds,
-        notify=notify,
-        workdir=workdir,
-    )
+    options = node_options(workers, device, gpus, engine, name, duration, rounds, notify, workdir)
     return _run_to_the_end(open_trainer(store, options, keys, when_idle), on_progress)
 
 
@@ -84,24 +75,13 @@ def join(
 
     `device` is auto, cpu, cuda or mps; `gpus` chooses among NVIDIA GPUs, as in [0, 1]; `engine` is auto, native or
     torch. `on_progress` is called about once a second. An interrupt stops the node cleanly, and the call returns.
-    With `when_idle` it trains only on the CPUs and GPUs that nobody else is using.
+    With `when_idle` it trains only on the CPUs and GPUs that nobody else is using. `notify` defaults to SWARM_NOTIFY.
     """
-    options = node_options(
-        workers=workers,
-        device=device,
-        gpus=gpus,
-        engine=engine,
-        name=name,
-        duration=duration,
-        rounds=rounds,
-        notify=notify,
-        workdir=workdir,
-    )
+    options = node_options(workers, device, gpus, engine, name, duration, rounds, notify, workdir)
     return _run_to_the_end(open_trainer(store, options, None, when_idle), on_progress)
 
 
 def node_options(
-    *,
     workers: int | None = None,
     device: str = "auto",
     gpus: str | Sequence[int] | None = None,
@@ -113,20 +93,18 @@ def node_options(
     workdir: Address | None = None,
 ) -> NodeOptions:
     """Checked before anything is created."""
-    try:
-        seconds = parse_duration(duration) if isinstance(duration, str) else duration
-    except ValueError as error:
-        raise SwarmError(f"--for is {duration!r}, but {error}.") from None
     for flag, count in (("--workers", workers), ("--rounds", rounds)):
-        if count is not None and (not isinstance(count, int) or count < 1):
-            raise SwarmError(f"{flag} is {count!r}, but should be a whole number, 1 or more.")
-    if seconds is not None and not seconds > 0:
-        raise SwarmError(f"--for is {duration!r}, but should be longer than no time at all.")
+        if count is not None:
+            checked_number(flag, count, 1)
+    seconds = None if duration is None else checked_seconds("--for", duration)
+    if seconds == 0:
+        raise SwarmError(f"--for is {duration!r}, which leaves no time. For no limit, leave it out.")
     if name is not None and not (0 < len(name.strip()) <= LONGEST_NAME and name.isprintable()):
         raise SwarmError(f"--name should be 1 to {LONGEST_NAME} printable characters.")
     resources = Resources(workers, engine.strip().lower(), device.strip().lower(), _gpu_numbers(gpus))
     check_request(resources.engine, resources.device, resources.gpus)
-    notifier = Notifier(notify) if notify else None
+    url = (os.environ.get("SWARM_NOTIFY", "") if notify is None else notify).strip()
+    notifier = Notifier(url) if url else None
     return NodeOptions(resources, name, seconds, rounds, notifier, Path(workdir) if workdir else None)
 
 

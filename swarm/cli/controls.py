@@ -50,10 +50,12 @@ def stop(store: options.Store) -> None:
 @commands.command("set", rich_help_panel="Steer")
 def configure(
     store: options.Store,
-    pairs: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", help="train.tokens, train.lr or merge.*")],
+    settings: Annotated[
+        list[str], typer.Argument(metavar="KEY=VALUE", help="train.tokens, train.epochs, train.lr or any merge key.")
+    ],
 ) -> None:
     """Change the budget, the learning rate or merge settings for every node."""
-    _report(swarm.configure(store, options.parse_settings(pairs)))
+    _report(swarm.configure(store, options.parse_settings(settings)))
 
 
 @commands.command(rich_help_panel="Steer")

@@ -19,15 +19,13 @@ _FILES_SHOWN = 5
 def data(
     paths: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="PATH...", help="Files, folders, globs or hf://datasets/... Default: the built-in text."
-        ),
+        typer.Argument(metavar="PATH", help="Files, folders, globs or hf://datasets/... Default: the built-in text."),
     ] = None,
-    settings: options.Set = None,
+    settings: options.SetData = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what training would read, and which files it would pass over."""
-    preview = swarm.preview_data(paths or (), settings=options.parse_settings(settings))
+    preview = swarm.preview_data(paths, settings=options.parse_settings(settings))
     if as_json:
         return show_json(preview)
     chats = f" ({preview.chats:,} of them chats)" if preview.chats else ""

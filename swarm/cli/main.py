@@ -1,6 +1,8 @@
 """The `swarm` command. Each module beside this one holds a few related commands, and imports what they need late."""
 
+import io
 import sys
+from typing import Annotated
 
 import typer
 
@@ -19,7 +21,24 @@ for module in (training, reports, data, controls, models, serving, launching, qu
     app.add_typer(module.commands)
 
 
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"swarmtrain {version('swarmtrain')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale's encoding lacks
+        sys.stdout.reconfigure(errors="replace")
     show_log()
     try:
         app(prog_name="swarm")

@@ -16,11 +16,15 @@ commands = typer.Typer()
 @commands.command(rich_help_panel="Use the model")
 def generate(
     store: options.Store,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", show_default=False)] = "",
-    max_tokens: Annotated[int | None, typer.Option(help="How many tokens to write, at most.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="0 always takes the likeliest token.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Draw from the likeliest tokens that add up to this.")] = None,
-    seed: Annotated[int | None, typer.Option(help="The same seed gives the same text.")] = None,
+    prompt: Annotated[
+        str, typer.Argument(metavar="PROMPT", help="The text to continue or answer, in quotes.", show_default=False)
+    ] = "",
+    max_tokens: Annotated[int, typer.Option(metavar="N", help="How many tokens to write, at most.")] = 100,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 always takes the likeliest token.")] = 0.8,
+    top_p: Annotated[
+        float, typer.Option(metavar="P", help="Draw from the likeliest tokens that add up to this.")
+    ] = 0.95,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The same seed gives the same text.")] = None,
     chat: Annotated[
         bool | None,
         typer.Option("--chat/--no-chat", help="Answer the prompt. Default: if the run has chats.", show_default=False),
@@ -29,9 +33,7 @@ def generate(
     """Print the prompt and what the newest weights write after it, or their answer to it."""
     from swarm.api.generation import Sampling, stream_text
 
-    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    sampling = Sampling(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    is_answer, pieces = stream_text(store, prompt, sampling, chat)
+    is_answer, pieces = stream_text(store, prompt, Sampling(max_tokens, temperature, top_p, seed), chat)
     first = next(pieces, "")  # a mistake shows before anything is printed
     for piece in chain(["" if is_answer else prompt, first], pieces, ["\n"]):
         print(harmless(piece) if sys.stdout.isatty() else piece, end="", flush=True)
@@ -44,10 +46,10 @@ def evaluate(
         list[str] | None,
         typer.Option(metavar="PATH", help="Text or chats to score; repeats. Default: the held-out shard."),
     ] = None,
-    settings: options.Set = None,
+    settings: options.SetData = None,
     as_json: options.Json = False,
 ) -> None:
-    """Score the newest weights."""
+    """Score the newest weights on held-out or other text."""
     result = swarm.evaluate(store, data, settings=options.parse_settings(settings))
     if as_json:
         show_json(result)
@@ -62,10 +64,10 @@ def evaluate(
 def export(
     store: options.Store,
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A new or empty folder, or an earlier export.")],
-    round_name: Annotated[
+    round: Annotated[
         str | None, typer.Option("--round", metavar="N|best", help="A kept round. Default: the newest.")
     ] = None,
-    form: Annotated[
+    format: Annotated[
         str,
         typer.Option(
             "--format",
@@ -75,4 +77,4 @@ def export(
     ] = "hf",
 ) -> None:
     """Write the model in a form that Transformers, llama.cpp or PEFT loads."""
-    out.print(f"Wrote {swarm.export(store, folder, round=round_name, format=form)}.")
+    out.print(f"Wrote {swarm.export(store, folder, round=round, format=format)}.")

@@ -13,26 +13,35 @@ def _recipe(flag: str, metavar: str, description: str) -> Any:
     return typer.Option(flag, metavar=metavar, help=description, show_default=False, rich_help_panel="Recipe")
 
 
-def _node(flag: str, metavar: str, description: str, envvar: str | None = None) -> Any:
-    return typer.Option(
-        flag, metavar=metavar, help=description, show_default=False, rich_help_panel="Node", envvar=envvar
-    )
+def _node(flag: str, metavar: str, description: str) -> Any:
+    return typer.Option(flag, metavar=metavar, help=description, show_default=False, rich_help_panel="Node")
 
 
 Store = Annotated[str, typer.Argument(metavar="STORE", help="A folder, hf://owner/repo or s3://bucket/prefix.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
-RecipeFile = Annotated[str | None, _recipe("--recipe", "FILE", "A TOML recipe. The other options override it.")]
-Data = Annotated[list[str] | None, _recipe("--data", "PATH", "A text file or folder; repeats. Default: built-in text.")]
-Model = Annotated[
+PRESETS = "tiny (the default), small, medium or base"
+RecipeFile = Annotated[
     str | None,
     _recipe(
-        "--model", "MODEL", "tiny (the default), small, medium, base; or a pretrained model: Hub id, folder or store."
+        "--recipe", "FILE", "A TOML file, or a ready one: demo, chinese, chat-lora, gpu. Other options override it."
     ),
 ]
-Tokens = Annotated[str | None, _recipe("--tokens", "COUNT", "The whole swarm's budget, such as 20M.")]
+Data = Annotated[
+    list[str] | None,
+    _recipe("--data", "PATH", "A file, folder, 'quoted*glob' or hf://datasets/...; repeats. Default: built-in text."),
+]
+Model = Annotated[str | None, _recipe("--model", "MODEL", f"{PRESETS}; or a Hub id, folder or store to fine-tune.")]
+Tokens = Annotated[
+    str | None,
+    _recipe("--tokens", "COUNT", "The whole swarm's budget. Default: 20M, or 3 epochs of a small fine-tune."),
+]
 Epochs = Annotated[float | None, _recipe("--epochs", "N", "The budget in passes over the data.")]
 Set = Annotated[list[str] | None, _recipe("--set", "KEY=VALUE", "Any recipe key, such as train.lr=0.001; repeats.")]
+SetData = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A data key, such as data.text_column=body; repeats."),
+]
 
 Workers = Annotated[
     int | None, _node("--workers", "N", "Default: one for each GPU, or else each CPU, as memory allows.")
@@ -43,7 +52,9 @@ Engine = Annotated[str, _node("--engine", "ENGINE", "auto (the default), native 
 Name = Annotated[str | None, _node("--name", "NAME", "This node's label. Default: the host's name.")]
 For = Annotated[str | None, _node("--for", "TIME", "Stop after this long, such as 30m.")]
 Rounds = Annotated[int | None, _node("--rounds", "N", "Stop after this many more rounds.")]
-Notify = Annotated[str | None, _node("--notify", "URL", "Report finished, paused and failed here.", "SWARM_NOTIFY")]
+Notify = Annotated[
+    str | None, _node("--notify", "URL", "Report finished, paused and failed here. Default: SWARM_NOTIFY.")
+]
 Workdir = Annotated[str | None, _node("--workdir", "DIR", "Where this node keeps its checkpoints.")]
 WhenIdle = Annotated[
     bool,
@@ -51,10 +62,14 @@ WhenIdle = Annotated[
 ]
 
 NoUi = Annotated[bool, typer.Option("--no-ui", help="Serve no dashboard.", rich_help_panel="Dashboard")]
-Host = Annotated[str, typer.Option("--host", help="The address to listen on.", rich_help_panel="Dashboard")]
+Host = Annotated[
+    str, typer.Option("--host", metavar="HOST", help="The address to listen on.", rich_help_panel="Dashboard")
+]
 Port = Annotated[
     int | None,
-    typer.Option("--port", min=1, max=65535, help="Default: the first free from 7860.", rich_help_panel="Dashboard"),
+    typer.Option(
+        "--port", metavar="N", min=1, max=65535, help="Default: the first free from 7860.", rich_help_panel="Dashboard"
+    ),
 ]
 LOOPBACK = "127.0.0.1"
 

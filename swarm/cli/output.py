@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 
-from pydantic_core import to_json
 from rich.cells import cell_len
 from rich.console import Console
 from rich.control import Control
@@ -22,10 +21,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # lone surr
 
 
 def show_json(result: object) -> None:
-    try:
-        print(to_json(result).decode())
-    except ValueError:  # a file name that is not Unicode, which only the slower encoder can escape
-        print(json.dumps(result, default=vars))
+    print(json.dumps(result, default=vars))
 
 
 def show_mistake(error: Exception) -> None:

@@ -1,9 +1,6 @@
 """`swarm status`, `watch` and `bench`."""
 
-import signal
-import threading
 import time
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -11,6 +8,7 @@ import typer
 import swarm
 from swarm.cli import options
 from swarm.cli.output import harmless, out, show_json, show_table
+from swarm.cli.signals import interrupt_on_signals
 from swarm.units import format_count, format_duration
 
 commands = typer.Typer()
@@ -62,25 +60,22 @@ def status(store: options.Store, as_json: options.Json = False) -> None:
 @commands.command(rich_help_panel="Look")
 def watch(store: options.Store, host: options.Host = options.LOOPBACK, port: options.Port = None) -> None:
     """Serve the dashboard of a run, and train nothing."""
-    from swarm.api.live import LiveRun
-    from swarm.web.address import check_address
-    from swarm.web.dashboard import serve_dashboard
-
-    check_address(host, port)
-    with serve_dashboard(LiveRun.watching(store), host, port) as url:
-        out.print(f"Dashboard: {url} (Ctrl-C ends it)", style="bold")
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with suppress(KeyboardInterrupt):
-            threading.Event().wait()
+    interrupt_on_signals()
+    swarm.watch(store, host=host, port=port)
 
 
 @commands.command(rich_help_panel="Look")
 def bench(
-    model: options.Model = None,
-    settings: options.Set = None,
-    workers: Annotated[int, typer.Option(min=1, help="Also run this many workers at once.")] = 1,
-    engine: options.Engine = "auto",
-    device: Annotated[str, typer.Option(metavar="DEVICE", help="cpu, cuda, mps, or auto for a GPU if any.")] = "cpu",
+    model: Annotated[str | None, typer.Option(metavar="PRESET", help=f"{options.PRESETS}.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="A recipe key, such as train.optimizer=adamw; repeats."),
+    ] = None,
+    workers: Annotated[int, typer.Option(metavar="N", help="Also run this many workers at once.")] = 1,
+    engine: Annotated[str, typer.Option("--engine", metavar="ENGINE", help="auto, native or torch.")] = "auto",
+    device: Annotated[
+        str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda, mps, or auto for a GPU if any.")
+    ] = "cpu",
     as_json: options.Json = False,
 ) -> None:
     """Measure whole training steps on one core, beside that core's peak; or on a GPU."""
@@ -89,9 +84,8 @@ def bench(
     )
     if as_json:
         return show_json(result)
-    out.print(
-        f"{result.model} with {result.optimizer} on {result.cpu} ({result.engine}, {result.isa}, {result.precision})"
-    )
+    how = f"{result.engine}, {result.isa}, {result.precision}"
+    out.print(f"{result.model} with {result.optimizer} on {result.hardware} ({how})")
     share = f", {result.gflops / peak:.0%} of a peak of {peak:.1f}" if (peak := result.peak_gflops) else ""
     out.print(
         f"One worker: {result.tokens_per_second:,.0f} tokens/s, {result.gflops:.1f} GFLOP/s{share}; "

@@ -1,9 +1,8 @@
 """`swarm train`, `init` and `join`."""
 
-import os
-import signal
+import shlex
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import typer
@@ -12,6 +11,7 @@ import swarm
 from swarm.cli import options
 from swarm.cli.output import err, harmless, out
 from swarm.cli.progress import show_until_ended
+from swarm.cli.signals import stop_on_signals
 from swarm.errors import SwarmError
 from swarm.units import format_count
 
@@ -51,17 +51,7 @@ def train(
 
     pairs = options.parse_settings(settings)
     keys = gather_keys(file=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=pairs)
-    chosen = node_options(
-        workers=workers,
-        device=device,
-        gpus=gpus,
-        engine=engine,
-        name=name,
-        duration=duration,
-        rounds=rounds,
-        notify=notify,
-        workdir=workdir,
-    )
+    chosen = node_options(workers, device, gpus, engine, name, duration, rounds, notify, workdir)
     _run_node(store, chosen, keys, None if no_ui else (host, port), when_idle)
 
 
@@ -78,7 +68,8 @@ def init(
     """Create a run without training it."""
     pairs = options.parse_settings(settings)
     status = swarm.init(store, recipe=recipe, data=data, model=model, tokens=tokens, epochs=epochs, settings=pairs)
-    out.print(f"{status.store} is at round {status.round}. To train it, run `swarm join` with it on each machine.")
+    join_it = f"swarm join {shlex.quote(status.store)}"
+    out.print(f"The run is at round {status.round}. To train it, run `{join_it}` on each machine.")
 
 
 @commands.command(rich_help_panel="Train")
@@ -101,17 +92,7 @@ def join(
     """Add this machine to a run."""
     from swarm.api.training import node_options
 
-    chosen = node_options(
-        workers=workers,
-        device=device,
-        gpus=gpus,
-        engine=engine,
-        name=name,
-        duration=duration,
-        rounds=rounds,
-        notify=notify,
-        workdir=workdir,
-    )
+    chosen = node_options(workers, device, gpus, engine, name, duration, rounds, notify, workdir)
     _run_node(store, chosen, None, None if no_ui else (host, port), when_idle)
 
 
@@ -131,8 +112,8 @@ def _run_node(
     if dashboard:
         check_address(*dashboard)
     node = open_trainer(store, chosen, keys, when_idle)
-    has_work = node.replica.head.record.state not in ("finished", "stopped")
-    _stop_on_signals(node)
+    has_work = not node.replica.head.record.is_over
+    stop_on_signals(node.stop)
     with running(node), ExitStack() as stack:
         if dashboard and has_work:
             from swarm.web.dashboard import serve_dashboard  # after the start: importing Gradio takes seconds
@@ -145,20 +126,6 @@ def _run_node(
                 err.print(f"{error} Training goes on without it.", style="yellow")
         show_until_ended(node)
     _say_goodbye(node)
-
-
-def _stop_on_signals(node: "Trainer") -> None:
-    def stop_cleanly(number: int, _frame: object) -> None:
-        node.stop()
-        # Leaving at once is safe too: everything is written whole, and workers exit when their pipes close.
-        signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
-        if number == signal.SIGINT:
-            with suppress(OSError):  # not through the console, whose lock this thread may hold
-                os.write(2, b"\nStopping: handing in the work done so far. Press Ctrl-C again to leave at once.\n")
-
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup asks
-            signal.signal(number, stop_cleanly)
 
 
 def _say_goodbye(node: "Trainer") -> None:

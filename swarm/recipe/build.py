@@ -51,10 +51,12 @@ def gather_keys(
     settings: Mapping[str, object] | None = None,
 ) -> dict[str, object]:
     """Only the keys that the user gave. Options override the file, and `settings` overrides both."""
-    options: dict[str, object] = {"data.sources": data or None, "train.tokens": tokens, "train.epochs": epochs}
+    if data is not None and not data:  # such as a glob that matched nothing
+        raise SwarmError(f"data is {data!r}, which names no file. Give some, or leave it out.")
+    options: dict[str, object] = {"data.sources": data, "train.tokens": tokens, "train.epochs": epochs}
     options["model.preset" if as_word(model) in PRESETS else "model.pretrained"] = model
     layers = [
-        _read_file(_find_file(file)) if file else {},
+        _read_file(_find_file(file)) if file is not None else {},
         _tidy({key: value for key, value in options.items() if value is not None}),
         _tidy(settings or {}),
     ]
@@ -129,7 +131,9 @@ def _find_file(name: PathLike) -> Path:
     if str(path.parent) in (".", "data"):
         if found := ready.get(path.name.lower().removesuffix(".toml")):
             return found
-        raise SwarmError(f"Cannot read the recipe {path}: there is no such file. The ready ones: {', '.join(ready)}.")
+        raise SwarmError(
+            f"Cannot read the recipe {os.fspath(name)!r}: there is no such file. The ready ones: {', '.join(ready)}."
+        )
     return path
 
 

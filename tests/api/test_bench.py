@@ -3,12 +3,17 @@ import pytest
 
 from swarm.api import bench as bench_module
 from swarm.api.bench import bench
-from swarm.engines.native import ensure_core
+from swarm.engines.core import load_core
 from swarm.engines.timing import TimingProcess
 from swarm.errors import SwarmError
 from swarm.recipe import build_recipe
 
 QUICK = {"model.num_hidden_layers": 1, "train.seq_len": 16, "train.batch_tokens": 32, "train.optimizer": "adamw"}
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr(bench_module, "_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -26,9 +31,9 @@ def started(monkeypatch):
 
 
 def test_it_reports_what_it_measured_and_on_what():
-    result = bench("tiny", settings=QUICK, seconds=0.05)
+    result = bench("tiny", settings=QUICK)
     flops_per_token = build_recipe(settings=QUICK).architecture.flops_per_token(16)
-    assert (result.model, result.optimizer, result.workers, result.isa) == ("tiny", "adamw", 1, ensure_core())
+    assert (result.model, result.optimizer, result.workers, result.isa) == ("tiny", "adamw", 1, load_core().isa)
     assert result.gflops == pytest.approx(result.tokens_per_second * flops_per_token / 1e9)
     assert result.total_tokens_per_second == result.tokens_per_second > 0
     assert result.peak_gflops > 0
@@ -42,7 +47,7 @@ def test_a_pretrained_model_is_refused_by_name():
 @pytest.mark.slow
 def test_it_measures_the_torch_engine_with_no_compiler(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    result = bench(settings=QUICK, seconds=0.05)
+    result = bench(settings=QUICK)
     assert (result.engine, result.isa, result.peak_gflops) == ("torch", "cpu", None)
     assert result.precision in ("fp32", "bf16")
     assert result.tokens_per_second > 0
@@ -50,11 +55,11 @@ def test_it_measures_the_torch_engine_with_no_compiler(monkeypatch):
 
 def test_peak_memory_is_the_workers_and_not_the_callers():
     ballast = b"x" * 300_000_000
-    assert 10 < bench(settings=QUICK, seconds=0.01).peak_rss_mb < len(ballast) / 1e6
+    assert 10 < bench(settings=QUICK).peak_rss_mb < len(ballast) / 1e6
 
 
 def test_each_worker_is_a_process_and_none_is_left(started):
-    assert bench(settings=QUICK, workers=2, seconds=0.05).workers == 2
+    assert bench(settings=QUICK, workers=2).workers == 2
     assert len(set(started)) == 2
     assert not any(map(psutil.pid_exists, started))
 
@@ -71,15 +76,14 @@ def test_too_many_workers_for_memory_are_refused_with_the_number_that_fits(monke
         bench("small", workers=8)
 
 
-@pytest.mark.parametrize("options", [{"workers": 0}, {"seconds": 0}, {"seconds": float("nan")}], ids=str)
-def test_a_senseless_request_is_refused(options):
-    with pytest.raises(SwarmError, match="Cannot measure"):
-        bench(**options)
+def test_no_workers_are_refused():
+    with pytest.raises(SwarmError, match="--workers is 0"):
+        bench(workers=0)
 
 
 def test_steps_that_diverge_are_not_timed(started):
     with pytest.raises(SwarmError, match=r"diverged.*train\.lr"):
-        bench(settings={**QUICK, "train.lr": 1e300}, seconds=0.01)
+        bench(settings={**QUICK, "train.lr": 1e300})
     assert not psutil.pid_exists(started[0])
 
 

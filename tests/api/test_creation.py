@@ -1,4 +1,5 @@
 import shutil
+from datetime import timedelta
 
 import pytest
 
@@ -74,5 +75,24 @@ def test_merging_a_run_that_nobody_trains_says_so_and_leaves_nothing_behind(stor
     assert not list(store.glob("updates/*"))
 
 
-def test_every_public_name_can_be_imported():
-    assert all(callable(getattr(swarm, name)) for name in swarm.__all__)
+@pytest.mark.parametrize("data", [[], ""], ids=repr)
+def test_no_files_do_not_mean_the_built_in_text(tmp_path, data):
+    with pytest.raises(swarm.SwarmError, match="names no file"):
+        swarm.init(tmp_path / "run", data=data)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"duration": timedelta(minutes=5)}, "should be a duration such as"),
+        ({"duration": float("nan")}, "not zero or more"),
+        ({"duration": "0m"}, "leaves no time"),
+        ({"workers": True}, "--workers is True, but should be a whole number, 1 or more"),
+        ({"rounds": 1.5}, "--rounds is 1.5"),
+    ],
+    ids=str,
+)
+def test_a_wrong_kind_of_value_from_python_is_named(tmp_path, options, message):
+    with pytest.raises(swarm.SwarmError, match=message):
+        swarm.train(tmp_path / "run", **options)

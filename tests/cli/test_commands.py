@@ -8,7 +8,9 @@ import sys
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 
+import httpx
 import psutil
 import pytest
 
@@ -75,6 +77,7 @@ def test_json_has_the_promised_keys_and_nothing_else_on_stdout(cli, trained, tex
         (["--data", "~nowhere/x"], {}, "~nowhere/x"),
         (["--epochs", "1e308"], {}, "train.epochs"),
         (["--recipe", "nowhere.toml"], {}, "Cannot read the recipe"),
+        (["--recipe", ""], {}, "Cannot read the recipe"),
         (["--set", "train.rate=1"], {}, "no recipe key 'train.rate'"),
         (["--set", "train.lr=fast"], {}, "train.lr is 'fast'"),
         (["--set", "train.lr"], {}, "should be KEY=VALUE"),
@@ -95,10 +98,30 @@ def test_a_mistake_gets_one_message_and_creates_nothing(cli, tmp_path, arguments
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("command", ["status", "join", "generate", "eval", "merge", "pause"])
+@pytest.mark.parametrize("command", ["status", "join", "generate", "eval", "merge", "pause", "watch"])
 def test_a_store_with_no_run_says_so(cli, tmp_path, command):
     assert "No run in" in mistake(cli, command, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_text_that_the_terminal_cannot_show_is_replaced_but_not_in_json(cli, trained, tmp_path):
+    env = {"PYTHONIOENCODING": "ascii"}
+    assert cli.run("generate", trained, "A 山水", "--max-tokens=1", env=env).startswith("A ??")
+    (tmp_path / "a.txt").write_text("山水")
+    assert json.loads(cli.run("data", tmp_path, "--json", env=env))["samples"] == ["山水"]
+
+
+def test_the_version_is_the_installed_one(cli):
+    assert cli.stdout("--version") == f"swarmtrain {version('swarmtrain')}\n"
+
+
+def test_watch_shows_a_run_until_it_is_terminated(cli, trained):
+    watcher = cli.start("watch", trained)
+    watcher.until_it_says("Ctrl-C ends it")
+    url = watcher.output.partition("Dashboard: ")[2].split()[0]
+    assert "first" in httpx.get(f"{url}/panels/swarm", trust_env=False, timeout=120).text
+    watcher.terminate()
+    watcher.finish()
 
 
 def test_a_port_in_use_is_named_before_anything_is_created(cli, tmp_path):
@@ -177,3 +200,11 @@ def test_notify_reports_paused_finished_and_failed_and_its_url_is_kept_nowhere(c
     ]
     assert "secret-hook" not in output
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"secret-hook" in path.read_bytes()]
+
+
+def test_the_functions_take_the_notify_url_from_the_environment_too(tmp_path, webhook, monkeypatch):
+    monkeypatch.setenv("SWARM_NOTIFY", webhook.url)
+    for notify in (None, ""):  # an empty one turns it off
+        with pytest.raises(swarm.SwarmError, match="No run in"):
+            swarm.join(tmp_path / "nothing", notify=notify)
+    assert [message["title"] for message in webhook.received] == ["swarmtrain: failed"]
