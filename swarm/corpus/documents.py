@@ -26,6 +26,7 @@ class Chat:
 class ReadyTokens:
     tokens: Tokens
     documents: int  # that begin in this block
+    text_bytes: int
 
 
 Document = Text | Chat | ReadyTokens

@@ -74,7 +74,7 @@ class Encoder:
                 if group.pieces:
                     yield partial(self._encode_group, group)
                     group = _Group()
-                yield partial(Encoded, self._codec.count_bytes(document.tokens), document.tokens)
+                yield partial(Encoded, document.text_bytes, document.tokens)
                 continue
             if isinstance(document, Chat):
                 group.chat_bytes += sum(len(message.content.encode()) for message in document.messages)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from sentencepiece import SentencePieceProcessor
 
 from swarm.api.data import preview_data
 from swarm.corpus.prepare import prepare_corpus, stream_tokens
@@ -54,6 +55,13 @@ def test_each_kind_of_token_file_gives_its_documents(files, codec, name):
         list(stream_tokens(DataSettings(sources=[name], tokenizer="tokenizer.json"), codec=codec, seq_len=8))
     )
     assert codec.decode(ids) == "".join(f"{text}<|endoftext|>" for text in TEXTS)
+
+
+def test_the_space_that_sentencepiece_puts_before_a_document_is_not_counted(files, sentencepiece_files):
+    oracle = SentencePieceProcessor(model_file=str(sentencepiece_files["bpe"]))
+    write({"a.ds": np.concatenate(oracle.encode(TEXTS, add_eos=True)).astype("<u2").tobytes()})
+    preview = preview_data(["a.ds"], settings={"data.tokenizer": sentencepiece_files["bpe"]})
+    assert (preview.documents, preview.bytes, preview.samples) == (3, len("".join(TEXTS).encode()), TEXTS)
 
 
 def test_ready_tokens_reach_the_shards_unchanged_beside_text(files, codec):

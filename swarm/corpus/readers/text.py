@@ -15,7 +15,7 @@ TEXT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst", ".csv", ".tsv", ".
 
 # Bytes that do not decode leave this in the text, which shows their line. Half of a character is in no valid text.
 _UNDECODED = "\udcff"
-codecs.register_error(__name__, lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error(__name__, lambda error: (_UNDECODED, error.end))
 
 
 def read_chunks(file: DataFile) -> Iterator[str]:

@@ -37,11 +37,12 @@ def read_tokens(file: DataFile, codec: TextCodec) -> Iterator[ReadyTokens]:
                     f"{file.name} holds the id {max(block.min(), block.max(), key=abs)}, but the tokenizer has only "
                     f"{codec.size:,} tokens. Set data.tokenizer to the one that the file was made with."
                 )
-            is_mark = np.isin(np.concatenate([[last], block]), marks)
-            yield ReadyTokens(block, int(np.count_nonzero(is_mark[:-1] & ~is_mark[1:])))
+            joined = np.insert(block, 0, last)  # the token before tells whether the first one opens a document
+            is_mark, text_bytes = np.isin(joined, marks), codec.count_bytes(joined) - codec.count_bytes(joined[:1])
+            yield ReadyTokens(block, int(np.count_nonzero(is_mark[:-1] & ~is_mark[1:])), text_bytes)
             last = int(block[-1])
     if last != codec.end_of_text:
-        yield ReadyTokens(np.array([codec.end_of_text], np.int32), 0)
+        yield ReadyTokens(np.array([codec.end_of_text], np.int32), documents=0, text_bytes=0)
 
 
 def separators(codec: TextCodec) -> list[int]:
