@@ -172,6 +172,8 @@ def test_a_list_inside_a_record_is_not_taken_for_the_records(key):
         ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}\n', "line 2: there should be text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "\\ud83d"}\n', "line 2: .*half of a character"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: .*not valid JSON"),
+        ("a.json", '```json\n["a"]\n```\n', "line 1: .*not valid JSON .*at '```json'"),
+        ("a.jsonl", '"a"\n// a note\n', "line 2: .*not valid JSON .*at '// a note'"),
         ("a.json", "[" * 100_000, "line 1: .*nested too deeply"),
         ("a.json", '[{"instruction": "a", "output": "b"},\n{"instruction": "c"}]', "line 2: .*not a whole chat"),
         ("a.jsonl", '{"messages": [{"role": "critic", "content": "a"}]}', "line 1: message 1 is from 'critic'"),

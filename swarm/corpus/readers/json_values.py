@@ -111,6 +111,8 @@ class _Scanner:
                 line = self._line + self._text.count("\n", self._at, error.pos)
                 where = f" on line {line}" if line != self._line else ""
                 fault = error.msg.removesuffix(" at").removesuffix(" starting")
+                if found := self._text[error.pos : error.pos + _LONGEST_LITERAL].partition("\n")[0]:
+                    fault += f" at {found!r}"
                 raise malformed(place, f"the record that starts here is not valid JSON ({fault}{where})") from None
             except (RecursionError, ValueError):
                 raise malformed(place, "this JSON is nested too deeply, or has too long a number") from None
