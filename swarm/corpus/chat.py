@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from swarm.corpus.documents import Chat
-from swarm.corpus.documents import Message as Message
+from swarm.corpus.documents import Chat, Message
 from swarm.corpus.literal import SECRET, alias
 from swarm.corpus.spec import SPECIAL_TOKENS
 from swarm.corpus.templates import CHATML, PLAIN, ChatTemplate, TemplateRefusal

@@ -11,7 +11,7 @@ from swarm.corpus.loading import load_tokenizer
 from swarm.corpus.packing import TextRows, rows_in_order
 from swarm.corpus.progress import Progress
 from swarm.corpus.shards import Shard, TokenType, stored_dtype
-from swarm.corpus.sources import Skipped, Sources
+from swarm.corpus.sources import Sources
 from swarm.corpus.spec import TokenizerSpec
 from swarm.corpus.splitting import fewest_tokens
 from swarm.corpus.survey import Survey, survey_documents
@@ -37,7 +37,6 @@ class Corpus:
     held_out: Shard
     documents: int
     text_bytes: int
-    skipped: list[Skipped]
     chats: int
     truncated: int
     warnings: list[str]
@@ -114,7 +113,6 @@ def prepare_corpus(
         held_out=shards[0],
         documents=survey.documents,
         text_bytes=tally.text_bytes,
-        skipped=found.skipped,
         chats=survey.chats,
         truncated=tally.truncated,
         warnings=_warnings(found, tally, seq_len),

@@ -47,9 +47,8 @@ def train_tokenizer(texts: Iterable[str], vocab_size: int) -> bytes:
 
 
 class TextCodec:
-    def __init__(self, spec: TokenizerSpec | bytes) -> None:
-        """Bare bytes are the tokenizer.json of a tokenizer that we trained."""
-        self.spec = TokenizerSpec(spec) if isinstance(spec, bytes) else spec
+    def __init__(self, spec: TokenizerSpec) -> None:
+        self.spec = spec
         self._tokenizer = Tokenizer.from_buffer(self.spec.tokenizer_json)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

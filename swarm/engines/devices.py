@@ -19,7 +19,6 @@ class Gpu:
     device: str  # as torch names it: "cuda:0" is the first that CUDA_VISIBLE_DEVICES leaves, or "mps"
     name: str
     free_bytes: int | None = None  # None where it shares the machine's memory, or does not say
-    uuid: str | None = None  # NVML's
 
 
 def cuda_gpus() -> list[Gpu]:
@@ -76,4 +75,4 @@ def _describe(device: str, handle: Any) -> Gpu:
     free = None
     with suppress(pynvml.NVMLError):
         free = int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
-    return Gpu(device, pynvml.nvmlDeviceGetName(handle), free, pynvml.nvmlDeviceGetUUID(handle))
+    return Gpu(device, pynvml.nvmlDeviceGetName(handle), free)

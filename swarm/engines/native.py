@@ -21,11 +21,6 @@ _TOO_LARGE = "The model, seq_len or batch is far too large for any machine's mem
 _BAD_LORA = "LoRA cannot train with these settings. Give it a positive rank, a finite alpha and the adamw optimizer."
 
 
-def ensure_core() -> str:
-    """Compile the core unless the cache has it, and return the name of its kernel set."""
-    return load_core().isa
-
-
 def training_bytes(shape: Shape, optimizer: Optimizer, seq_len: int, rows: int, lora: Lora | None = None) -> int:
     """All the memory that a NativeEngine with these arguments takes. It makes no copy of frozen weights."""
     core = load_core()

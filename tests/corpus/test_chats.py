@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 from swarm.corpus import splitting
 from swarm.corpus.batches import Batches, scoring_batch
-from swarm.corpus.chat import ChatFormat, Message
-from swarm.corpus.documents import Chat
+from swarm.corpus.chat import ChatFormat
+from swarm.corpus.documents import Chat, Message
 from swarm.corpus.prepare import prepare_corpus, stream_tokens
 from swarm.corpus.shards import decode_shard
 from swarm.corpus.templates import CHATML, PLAIN

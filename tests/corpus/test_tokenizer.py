@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from swarm.corpus.pieces import cut_into_pieces
-from swarm.corpus.spec import END_OF_TEXT, SPECIAL_TOKENS
+from swarm.corpus.spec import END_OF_TEXT, SPECIAL_TOKENS, TokenizerSpec
 from swarm.corpus.tokenizer import TextCodec, train_tokenizer
 from tests.corpus.texts import awkward_text, chinese, english
 
@@ -28,7 +28,7 @@ def test_any_text_gets_the_ids_of_transformers_and_round_trips(codec, oracle, te
 
 
 def test_the_smallest_vocabulary_is_the_bytes_and_the_special_tokens():
-    codec = TextCodec(train_tokenizer([english(100)], 259))
+    codec = TextCodec(TokenizerSpec(train_tokenizer([english(100)], 259)))
     assert codec.size == 259
     assert [len(codec.encode(token)) for token in SPECIAL_TOKENS] == [1, 1, 1]
     assert len(codec.encode("the 龘")) == 7

@@ -12,7 +12,6 @@ import pytest
 
 from swarm.engines import compiler, core
 from swarm.engines.compiler import compiled_library
-from swarm.engines.native import ensure_core
 from swarm.errors import SwarmError
 from swarm.home import bundled_folder
 
@@ -77,7 +76,7 @@ def test_cc_may_carry_arguments(cc, monkeypatch):
 
 def test_a_kill_in_the_middle_of_compiling_does_no_harm(cc, cache):
     cc.will(f"{WRITE_HALF_THE_OUTPUT}; kill -9 $PPID")
-    killed = subprocess.run([sys.executable, "-c", "from swarm.engines.native import ensure_core; ensure_core()"])
+    killed = subprocess.run([sys.executable, "-c", "from swarm.engines.core import load_core; load_core()"])
     assert killed.returncode == -signal.SIGKILL
     assert kinds_of_file(cache) == [".partial"]
     cc.will(REAL_COMPILER)
@@ -98,30 +97,30 @@ def test_a_kill_in_the_middle_of_compiling_does_no_harm(cc, cache):
 def test_a_failing_compiler_is_explained_and_leaves_nothing_behind(cc, cache, orders, message):
     cc.will(orders)
     with pytest.raises(SwarmError, match=message):
-        ensure_core()
+        core.load_core()
     assert kinds_of_file(cache) == []
 
 
 def test_a_missing_compiler_is_explained(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc -O3")
     with pytest.raises(SwarmError, match=r"no-such-cc.*Correct CC"):
-        ensure_core()
+        core.load_core()
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", os.fspath(tmp_path))
     with pytest.raises(SwarmError, match=r"No C compiler.*Install gcc or clang"):
-        ensure_core()
+        core.load_core()
 
 
 def test_a_cache_that_cannot_be_written_is_explained(cache):
     cache.parent.parent.write_text("a file where the folder should be")
     with pytest.raises(SwarmError, match=r"Cannot write.*a home"):
-        ensure_core()
+        core.load_core()
 
 
 def test_a_library_that_cannot_be_loaded_is_explained(cc):
     cc.will(WRITE_HALF_THE_OUTPUT)
     with pytest.raises(SwarmError, match=r"Cannot load.*Delete .*a home"):
-        ensure_core()
+        core.load_core()
 
 
 def test_the_fastest_set_that_the_cpu_runs_is_the_default(monkeypatch):
@@ -133,7 +132,7 @@ def test_the_fastest_set_that_the_cpu_runs_is_the_default(monkeypatch):
     needs = {"avx512bf16": {*avx512, "avx512_bf16"}, "avx512": avx512, "avx2": {"avx2", "fma"}, "neon": {"asimd"}}
     expected = [name for name, needed in needs.items() if needed <= features] + ["generic"]
     assert core.runnable_kernel_sets() == expected
-    assert ensure_core() == expected[0]
+    assert core.load_core().isa == expected[0]
 
 
 def test_an_unknown_or_unsupported_kernel_set_is_refused_with_the_choices(monkeypatch):
@@ -141,4 +140,4 @@ def test_an_unknown_or_unsupported_kernel_set_is_refused_with_the_choices(monkey
     for name, problem in [("sse9", "not a kernel set"), (lacking, "this CPU or its compiler lacks")]:
         monkeypatch.setenv("SWARM_ISA", name)
         with pytest.raises(SwarmError, match=rf"{name}.*{problem}.*choose from: .*generic"):
-            ensure_core()
+            core.load_core()
