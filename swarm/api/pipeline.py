@@ -61,6 +61,8 @@ class Pipeline:
                     if task.kind == "notify" and "url" not in file.stages[name].keys:
                         raise SwarmError(f"Stage {name} has nowhere to send to. Give it a `url`, or set SWARM_NOTIFY.")
             jobs = set(pipeline.submit(db, self._file, stages).values())
+            if jobs & records.ids_where(db, UNSETTLED):
+                log.info("Each stage is a job. `swarm queue logs -f JOB` shows what it prints.")
             try:
                 with records.lending_own_cpus(db):
                     run_until_settled(db, jobs)

@@ -22,10 +22,12 @@ commands = typer.Typer()
 queue = typer.Typer(help="Share this machine among jobs, by priority.", no_args_is_help=True)
 commands.add_typer(queue, name="queue", rich_help_panel="Automate")
 
+_AN_ID = "As `queue add` printed it."
+
 
 @queue.command(context_settings={"allow_interspersed_args": False})
 def add(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="The program and its arguments, after --.")],
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="A label. Default: the command.")] = None,
     priority: Annotated[int, typer.Option(metavar="N", help="A higher one goes first, and preempts lower ones.")] = 0,
     gpus: Annotated[int, typer.Option(metavar="N", help="How many GPUs it gets to itself.")] = 0,
@@ -69,7 +71,7 @@ def list_jobs(as_json: options.Json = False) -> None:
 
 @queue.command()
 def logs(
-    job: Annotated[int, typer.Argument(metavar="ID", show_default=False)],
+    job: Annotated[int, typer.Argument(metavar="ID", help=_AN_ID)],
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print what a job has printed, over all its attempts."""
@@ -78,14 +80,14 @@ def logs(
 
 
 @queue.command()
-def cancel(jobs: Annotated[list[int], typer.Argument(metavar="ID...", show_default=False)]) -> None:
+def cancel(jobs: Annotated[list[int], typer.Argument(metavar="ID", help=_AN_ID)]) -> None:
     """Stop jobs for good, and skip those that wait for them."""
     _show(swarm.Queue().cancel(*jobs))
 
 
 @queue.command()
 def wait(
-    jobs: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Default: all active jobs.")] = None,
+    jobs: Annotated[list[int] | None, typer.Argument(metavar="ID", help="Default: all active jobs.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Wait no longer than this.")] = None,
 ) -> None:
     """Wait for jobs to end. Exits with 1 unless they are all done."""
@@ -111,6 +113,8 @@ def run(
 def clean() -> None:
     """Remove the jobs that have ended, and their logs."""
     out.print(f"Removed {len(swarm.Queue().clean()):,} job(s) and their logs.")
+    if kept := sum(job.ended_at is not None for job in swarm.Queue().list()):
+        out.print(f"Kept {kept:,}, by which pipelines know how their stages ended.")
 
 
 def _show(jobs: Sequence["Job"]) -> None:

@@ -41,7 +41,9 @@ class News:
 
     def _tell_progress(self, running: Sequence[Job]) -> None:
         figures = ((job.name, *progress_and_loss(job.report)) for job in running)
-        line = "; ".join(f"{name}: {done} tokens" + (loss and f", loss {loss}") for name, done, loss in figures if done)
+        line = "; ".join(
+            f"{name}: {done} tokens" + (loss and f", held-out loss {loss}") for name, done, loss in figures if done
+        )
         if line and line != self._progress:
             log.info("%s", line, extra={"passing": True})
         self._progress = line

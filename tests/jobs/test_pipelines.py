@@ -173,7 +173,7 @@ def test_run_tells_how_far_a_stage_has_trained(queue, tmp_path, caplog):
     with ThreadPoolExecutor() as pool:
         run = pool.submit(swarm.Pipeline("p.toml").run)
         try:
-            wait_for(lambda: "p/a: 25% of 2K tokens, loss 1.500" in caplog.text)
+            wait_for(lambda: "p/a: 25% of 2K tokens, held-out loss 1.500" in caplog.text)
         finally:
             (tmp_path / "go").touch()
     assert run.result().finished and caplog.text.count("25%") == 1

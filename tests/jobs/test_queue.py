@@ -297,6 +297,6 @@ def test_clean_removes_ended_jobs_with_their_files_and_nothing_that_is_still_nee
     news.tell()
     running.release()
     queue.run(until_empty=True)
-    assert queue.list()[-1].state == "done" and "Removed 2 job(s)" in cli.run("queue", "clean")
+    assert queue.list()[-1].state == "done" and "Removed 2 job(s) and their logs.\nKept 1," in cli.run("queue", "clean")
     news.tell()
     assert queue.add(["true"]) == last + 1
