@@ -41,9 +41,9 @@ def preview_data(
     Without `data`: the built-in text. Of `settings`, only the `data.*` keys matter.
     """
     keys = gather_keys(data=data, settings=settings)
-    wanted = recipe_from_keys({key: value for key, value in keys.items() if key.startswith("data.")}).data
-    codec = TextCodec(load_tokenizer(wanted.tokenizer)) if wanted.tokenizer else None
-    found = Sources(wanted, codec)
+    reading = recipe_from_keys({key: value for key, value in keys.items() if key.startswith("data.")}).data
+    codec = TextCodec(load_tokenizer(reading.tokenizer)) if reading.tokenizer else None
+    found = Sources(reading, codec)
     progress = Progress(lambda line: log.info("%s", line, extra={"passing": True}))
     documents = text_bytes = chats = 0
     samples: list[str] = []
