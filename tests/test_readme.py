@@ -1,0 +1,107 @@
+"""The README's commands, exactly as it gives them, in a fresh clone that has no extras installed."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from huggingface_hub import HfApi
+
+import swarm
+from tests.commands import sentences, wait_for
+from tests.pretrained import save_chats, save_llama
+
+ROOT = Path(__file__).parents[1]
+README = (ROOT / "README.md").read_text()
+# These take minutes or days, so they get a Ctrl-C once they have said that they are at work.
+LASTING = {
+    "make run": "tokens/s",
+    "swarm train": "tokens/s",
+    "swarm join": "tokens/s",
+    "swarm serve": "http://127.0.0.1",
+}
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", README, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """With the files that the README supposes its reader to have."""
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    folder = tmp_path / "clone"
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    (folder / "books").mkdir()
+    (folder / "books/one.txt").write_text(sentences(6000))
+    save_chats(folder / "chats.jsonl")
+    for block in blocks("toml"):
+        (folder / block.splitlines()[0].removeprefix("# ")).write_text(block)
+    return folder
+
+
+@pytest.fixture
+def pretrained_model(hub, tmp_path):
+    """A tiny Llama under the name of the real one."""
+    api, name = HfApi(token=hub.add_token(user="HuggingFaceTB")), "HuggingFaceTB/SmolLM2-135M"
+    api.create_repo(name)
+    api.upload_folder(repo_id=name, folder_path=save_llama(tmp_path / "llama"))
+
+
+def type_in(line, preamble, folder):
+    log = folder.parent / "log.txt"
+    at_work = next((words for start, words in LASTING.items() if line.startswith(start)), None)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    with log.open("wb") as output:
+        shell = subprocess.Popen(
+            ["bash", "-ec", f"{preamble}exec {line}"],
+            cwd=folder,
+            env=environment,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        wait_for(lambda: shell.poll() is not None or (at_work and at_work in log.read_text()), seconds=600)
+        if shell.poll() is None:
+            os.killpg(shell.pid, signal.SIGINT)
+        code = shell.wait(300)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    said = log.read_text()
+    expected = -signal.SIGINT if line.startswith("make") else 0  # make ends by the signal, once its command has ended
+    assert code == expected and "Traceback" not in said, f"{line}\n{said}"
+
+
+def test_every_link_leads_to_a_file_and_every_page_of_the_docs_is_linked():
+    links = {ROOT / link.partition("#")[0] for link in re.findall(r"\]\((?!http)(.*?)\)", README)}
+    assert all(link.is_file() for link in links)
+    assert links >= set(ROOT.glob("docs/*.md"))
+
+
+@pytest.mark.slow
+def test_the_commands_work_in_the_order_given(clone, hub, pretrained_model):
+    preamble = ""
+    for line in filter(None, "".join(blocks("sh")).splitlines()):
+        if line.startswith("source "):
+            preamble += f"{line}\n"
+        elif not line.startswith("make test"):  # that is this suite
+            type_in(line, preamble, clone)
+
+    assert not list(clone.glob(".venv/lib/*/site-packages/torch"))
+    for store in ("demo", "books", "tuned", "chat/train"):
+        assert swarm.status(clone / "runs" / store).steps > 0
+    shared = swarm.status("hf://me/books")
+    assert (shared.state, shared.budget) == ("running", 400_000_000)
+    assert sum(each.kind == "merge" for each in shared.rounds) >= 2
+    assert len(swarm.list_launched("hf://me/books")) == 2
+    assert (clone / "my-model/model.safetensors").is_file()
+    assert list(clone.glob("runs/chat/export/**/*.safetensors"))
