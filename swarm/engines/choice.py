@@ -18,7 +18,7 @@ from swarm.model.optimizer import Optimizer
 
 ENGINES = ("auto", "native", "torch")
 DEVICES = ("auto", "cpu", "cuda", "mps")
-_INSTALL = "Install it with `pip install 'swarmtrain[torch]'`"
+_INSTALL = "Install it with `pip install torch transformers`"
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def _require_transformers(name: str, why_not_native: str) -> None:
     if not (find_spec("torch") and find_spec("transformers")):
         raise SwarmError(
             f"The C core cannot run {name}: {why_not_native}. It needs the torch engine, so install that with "
-            "`pip install 'swarmtrain[torch]'`."
+            "`pip install torch transformers`."
         )
 
 

@@ -60,5 +60,5 @@ def _open_s3(rest: str) -> Store:
     try:
         from swarm.stores.s3 import S3Store
     except ModuleNotFoundError as error:
-        raise SwarmError("An s3:// store needs boto3. Install it with `pip install 'swarmtrain[s3]'`.") from error
+        raise SwarmError("An s3:// store needs boto3. Install it with `pip install boto3`.") from error
     return S3Store(found["bucket"], found["prefix"] or "")

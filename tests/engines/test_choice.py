@@ -108,9 +108,7 @@ def test_memory_limits_the_workers_of_either_engine_and_torch_uses_the_cpus_that
     assert place(lora, "torch").workers > torch.workers
 
 
-@pytest.mark.parametrize(
-    ("lacks", "cause"), [("has_torch", r"swarmtrain\[torch\]"), ("torch_has_cuda", "without CUDA")]
-)
+@pytest.mark.parametrize(("lacks", "cause"), [("has_torch", "pip install torch"), ("torch_has_cuda", "without CUDA")])
 def test_a_gpu_that_cannot_be_used_is_mentioned_or_if_asked_for_refused(cards, monkeypatch, lacks, cause):
     monkeypatch.setattr(devices, lacks, lambda: False)
     choice = choose_engine(LLAMA)
@@ -134,7 +132,7 @@ def test_torch_stands_in_for_the_core_and_says_why(monkeypatch, architecture, ca
     with pytest.raises(SwarmError, match=cause):
         choose_engine(architecture, engine="native")
     monkeypatch.setattr(devices, "has_torch", lambda: False)
-    with pytest.raises(SwarmError, match=rf"{cause}.*swarmtrain\[torch\]"):
+    with pytest.raises(SwarmError, match=rf"{cause}.*pip install torch"):
         choose_engine(architecture)
 
 

@@ -209,5 +209,5 @@ def test_a_models_own_code_is_never_run(llama):
 def test_without_the_extra_another_model_says_what_to_install(llama, monkeypatch):
     change_config(llama, mlp_bias=True)
     monkeypatch.setattr(pretrained, "find_spec", lambda name: None if name == "torch" else sys.modules[name])
-    with pytest.raises(SwarmError, match=r"it uses biases.*pip install 'swarmtrain\[torch\]'"):
+    with pytest.raises(SwarmError, match=r"it uses biases.*pip install torch transformers"):
         read(llama)
