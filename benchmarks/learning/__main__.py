@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
 
     swarms = parts.add_parser("swarms", parents=[common], help="1 to 8 nodes, in simulated time")
     swarms.add_argument("--steps", type=int, default=3000, help="of one node alone")
-    swarms.add_argument("--fractions", type=float, nargs="+", default=[0.3], help="of its time, for eight nodes")
+    swarms.add_argument("--fractions", type=float, nargs="+", default=[0.3, 0.33], help="of its time, for eight nodes")
     swarms.add_argument("--brief", action="store_true", help="only one node and the eight")
 
     sweep = parts.add_parser("sweep", parents=[common], help="try values of one recipe key")

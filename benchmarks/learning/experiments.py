@@ -26,6 +26,7 @@ MICRO = {
 }
 UNEQUAL = [(1, 0.5), (1, 0.2), (1, 0.05), (1, 0.05, 0.05, 0.05), (1, 0.5, 0.2, 0.05), (1, 0.5, *[0.1] * 6)]
 _TRYOUT_SECONDS = 15
+_LONGER = 1.15
 
 
 def sweep(
@@ -79,16 +80,22 @@ def swarms(laboratory: Laboratory, settings: Settings, steps: int, fractions: Se
             synchronous, {**settings, "train.tokens": tokens * workers, "train.lr": rate}, workers=workers
         )
 
-    alone = swarm([1])
+    alone, alone_for_longer = swarm([1]), swarm([1], _LONGER)
+
+    def against_one_node(curve: Curve) -> str:
+        """A slow node draws the last round out, so one node gets that extra time too."""
+        ends = [(each.seconds[-1], each.final_loss) for each in (alone, alone_for_longer)]
+        return f"{curve.final_loss / np.interp(curve.seconds[-1], *zip(*ends, strict=True)) - 1:+.1%}"
+
     shorter = {f"8 nodes, {fraction:.0%} of the time": swarm([1] * 8, fraction) for fraction in fractions}
     sizes = () if brief else (2, 4, 8)
     equal = {f"{count} nodes": swarm([1] * count) for count in sizes}
     limits = {f"{count} synchronous": in_step(count) for count in sizes}
     unequal = {f"Speeds {', '.join(map(str, speeds))}": swarm(speeds) for speeds in ([] if brief else UNEQUAL)}
-    rows = {"1 node": alone, **equal, **limits, **unequal, **shorter}
+    rows = {"1 node": alone, "1 node, for longer": alone_for_longer, **equal, **limits, **unequal, **shorter}
     print_table(
         ["", *SUMMARY, "Against 1 node"],
-        ([label, *summary(curve), f"{curve.final_loss / alone.final_loss - 1:+.1%}"] for label, curve in rows.items()),
+        ([label, *summary(curve), against_one_node(curve)] for label, curve in rows.items()),
     )
     eights = [curve for label, curve in rows.items() if label.startswith("8 nodes")]
     print(f"\nEight nodes, to one node's final loss: {how_much_sooner(alone, eights)}")
