@@ -16,8 +16,8 @@ _KEYS = (
 )
 _VALUES = {
     "tiny": (128, 4, 4, 2, 384, 2_048, 128, 1_024, "muon", 0.006),
-    "small": (384, 6, 6, 2, 1_024, 8_192, 256, 2_048, "muon", 0.002),
-    "medium": (512, 8, 8, 2, 1_408, 32_768, 256, 2_048, "muon", 0.0015),
+    "small": (384, 6, 6, 2, 1_024, 8_192, 256, 2_048, "muon", 0.003),
+    "medium": (512, 8, 8, 2, 1_408, 32_768, 256, 2_048, "muon", 0.002),
     "base": (576, 30, 9, 3, 1_536, 49_152, 256, 1_024, "adamw", 0.0005),
 }
 PRESETS: dict[str, dict[str, object]] = {name: dict(zip(_KEYS, row, strict=True)) for name, row in _VALUES.items()}
