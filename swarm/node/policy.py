@@ -8,6 +8,8 @@ from swarm.run.records import Record, Settings
 from swarm.stores.protocol import Store
 
 MERGING_SHARE = 0.05  # of the machine, at most
+# Times. Until the first merge each node thinks that it is alone, and new weights drift apart fastest.
+_FIRST_ROUND_SHORTER = 8
 _FINAL_RATE = 0.02  # of the full learning rate
 _QUICKEST_POLL = 0.25
 
@@ -71,9 +73,10 @@ def learning_rate(record: Record, backlog: Backlog, decay_fraction: float) -> fl
 
 def should_call(record: Record, backlog: Backlog, timing: Timing, *, since_merge: float, since_send: float) -> bool:
     merge = record.settings.merge
+    length = 1 if record.steps else 1 / min(_FIRST_ROUND_SHORTER, merge.min_rounds)
     return since_merge >= timing.shortest_round and (
-        backlog.fastest_worker_steps >= merge.every_steps
-        or backlog.swarm_unsent_tokens >= record.settings.tokens / merge.min_rounds
+        backlog.fastest_worker_steps >= length * merge.every_steps
+        or backlog.swarm_unsent_tokens >= length * record.settings.tokens / merge.min_rounds
         or since_send >= merge.max_minutes * 60
     )
 
