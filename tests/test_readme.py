@@ -67,6 +67,7 @@ def type_in(line, preamble, folder):
             stdout=output,
             stderr=output,
             start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         )
     try:
         wait_for(lambda: shell.poll() is not None or (at_work and at_work in log.read_text()), seconds=600)
