@@ -11,7 +11,7 @@ run: .venv/.installed
 	$(BIN)/swarm train runs/demo --recipe data/demo.toml --for 2m
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 3 -m "not slow"
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -n 2 -m slow
