@@ -1,6 +1,7 @@
 """`swarm train`, `init` and `join`."""
 
 import shlex
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from swarm.node.node import NodeOptions
 
 commands = typer.Typer()
+
+_HEAD_START_SECONDS = 2.0
 
 
 @commands.command(rich_help_panel="Train")
@@ -116,7 +119,8 @@ def _run_node(
     stop_on_signals(node.stop)
     with running(node), ExitStack() as stack:
         if dashboard and has_work:
-            from swarm.web.dashboard import serve_dashboard  # after the start: importing Gradio takes seconds
+            _let_the_workers_start(node)
+            from swarm.web.dashboard import serve_dashboard
 
             live = node.live if isinstance(node, IdleNode) else LiveRun(node.replica, node)
             try:
@@ -126,6 +130,13 @@ def _run_node(
                 err.print(f"{error} Training goes on without it.", style="yellow")
         show_until_ended(node)
     _say_goodbye(node)
+
+
+def _let_the_workers_start(node: "Trainer") -> None:
+    """Importing Gradio takes seconds of a CPU that they need. Slow workers do not hold up the dashboard for long."""
+    until = time.monotonic() + _HEAD_START_SECONDS
+    while time.monotonic() < until and not node.progress().tokens_per_second and not node.wait(0.1):
+        pass
 
 
 def _say_goodbye(node: "Trainer") -> None:
