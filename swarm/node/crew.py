@@ -55,10 +55,9 @@ class Crew:
 
     def gather(self) -> None:
         """Return once all the steps taken so far are in the ledger."""
-        done = threading.Event()
-        self._inbox.put(lambda: self._next_gatherers.append(done))
-        while not done.wait(_TICK) and not self._has_ended:
-            pass
+        self._wait_for_inner_merge()
+        if self._is_held:  # that call may have crossed a worker's own send, and missed the steps after it
+            self._wait_for_inner_merge()
 
     def hold(self) -> None:
         """Take no more steps."""
@@ -90,6 +89,12 @@ class Crew:
             for worker in self.workers:
                 worker.reap()
             self._has_ended = True
+
+    def _wait_for_inner_merge(self) -> None:
+        done = threading.Event()
+        self._inbox.put(lambda: self._next_gatherers.append(done))
+        while not done.wait(_TICK) and not self._has_ended:
+            pass
 
     def _receive(self) -> None:
         """Everything that has arrived, so that nobody seems hung because this thread was busy."""

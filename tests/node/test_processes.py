@@ -11,7 +11,7 @@ import pytest
 import swarm
 from swarm.api.training import node_options, open_node
 from swarm.model.tensor_files import load_tensors
-from swarm.node import process
+from swarm.node import messages, process
 from tests.commands import MICRO, is_gone, wait_for
 
 NO_ROUNDS = {"merge.every_steps": "1B", "merge.min_rounds": 1}
@@ -207,8 +207,15 @@ def test_a_finished_run_leaves_nothing_large_and_goes_on_where_it_stopped_readin
     assert f"Started at batch {first.steps}," in next(work.glob("*/node-0/worker-0/log.txt")).read_text()
 
 
-def test_rounds_stops_after_exactly_that_many(make_run):
-    store = make_run({"merge.every_steps": 10})
+@pytest.mark.parametrize("delay", [0, 0.2], ids=["prompt", "the last call crosses a worker's own send"])
+def test_rounds_stops_after_exactly_that_many(make_run, monkeypatch, delay):
+    def decode_sends_late(line, decode=messages.decode):
+        message = decode(line)
+        time.sleep(delay * isinstance(message, messages.Sent))
+        return message
+
+    monkeypatch.setattr(messages, "decode", decode_sends_late)
+    store = make_run({"merge.every_steps": 10, "merge.local_steps": 2})
     assert [swarm.join(store, rounds=2, workers=1).round for _ in range(2)] == [2, 4]
 
 
