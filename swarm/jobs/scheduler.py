@@ -59,7 +59,7 @@ class Scheduler:
         self._db, self._only = db, only
         self.cpus, self._memory = cpus or machine.usable_cpus(), machine.total_memory()
         self._gpus = GpuWatch(cool_down_seconds())
-        self._keepers: list[tuple[int, subprocess.Popen[bytes]]] = []
+        self._keepers: list[subprocess.Popen[bytes]] = []
         self._keepers_lost: Counter[int] = Counter()
         self._version, self._look_at = 0, 0.0
 
@@ -79,10 +79,8 @@ class Scheduler:
         return True
 
     def _reap(self) -> bool:
-        ended = [(job, keeper) for job, keeper in self._keepers if keeper.poll() is not None]
-        self._keepers = [entry for entry in self._keepers if entry not in ended]
-        self._keepers_lost.update(job for job, keeper in ended if keeper.returncode)
-        return bool(ended)
+        before, self._keepers = self._keepers, [keeper for keeper in self._keepers if keeper.poll() is None]
+        return len(self._keepers) < len(before)
 
     def _look_at_gpus(self) -> Gpus:
         users = records.ids_where(self._db, "state IN ('queued', 'running') AND gpus > 0")
@@ -105,6 +103,7 @@ class Scheduler:
                 continue
             locks.enter_context(lock)
             records.note_address(self._db, row["id"], None)  # nothing may start, or stop waiting, because it was up
+            self._keepers_lost[row["id"]] += 1
             if self._keepers_lost[row["id"]] < _MOST_KEEPERS_LOST:
                 yield row["id"], "recover", lock
             else:  # it may be the job that kills them
@@ -161,10 +160,9 @@ class Scheduler:
 
     def _start(self, job: int, duty: Duty, lock: BinaryIO) -> None:
         try:
-            self._keepers.append((job, start_keeper(self._db, job, duty, lock)))
+            self._keepers.append(start_keeper(self._db, job, duty, lock))
         except OSError as error:  # the next look finds the job without a keeper
             log.warning("Cannot start job %d: %s.", job, error)
-            self._keepers_lost[job] += 1
 
 
 def _as_running(row: sqlite3.Row) -> Running:

@@ -13,6 +13,7 @@ import pytest
 
 from swarm.jobs import records
 from swarm.jobs.job import Trace
+from swarm.jobs.scheduler import Scheduler
 from tests.commands import is_gone, wait_for
 
 
@@ -97,7 +98,11 @@ def test_a_process_that_has_been_given_a_jobs_pid_is_never_signalled(queue, db):
         stranger.wait()
 
 
-def test_a_job_that_kills_its_keeper_does_not_run_for_ever(queue):
+@pytest.mark.parametrize("delay", [0, 0.5], ids=["between looks", "in the middle of a look"])
+def test_a_job_that_kills_its_keeper_does_not_run_for_ever(queue, monkeypatch, delay):
+    monkeypatch.setattr(Scheduler, "_look_at_memory", lambda _: time.sleep(delay))
+    if delay:
+        monkeypatch.setattr("swarm.jobs.scheduler._SECONDS_BETWEEN_LOOKS", 0)
     queue.add(["sh", "-c", "kill -9 $PPID"])
     queue.run(until_empty=True)
     assert [(job.state, job.attempts) for job in queue.list()] == [("failed", 3)]
