@@ -25,6 +25,8 @@ MICRO = {
     "train.batch_tokens": 512,
 }
 UNEQUAL = [(1, 0.5), (1, 0.2), (1, 0.05), (1, 0.05, 0.05, 0.05), (1, 0.5, 0.2, 0.05), (1, 0.5, *[0.1] * 6)]
+# Speeds, and how much of the first node's time has gone by when the others join.
+LATE = [((1, 1), 0.05), ((1, 1), 0.5), ((1, 1), 0.9), ((1, 0.2), 0.05), ((1, 0.2), 0.5), ((1, 0.2), 0.9)]
 _TRYOUT_SECONDS = 15
 _LONGER = 1.15
 
@@ -74,6 +76,11 @@ def swarms(laboratory: Laboratory, settings: Settings, steps: int, fractions: Se
         budget = {"train.tokens": round(tokens * sum(speeds) * fraction)}
         return laboratory.curve(simulated_swarm, {**settings, **budget}, speeds=speeds, workers=1)
 
+    def joined_late(speeds: Sequence[float], gone: float) -> Curve:
+        budget = {"train.tokens": round(tokens * (speeds[0] + (1 - gone) * sum(speeds[1:])))}
+        late_by = round(gone * alone.seconds[-1])
+        return laboratory.curve(simulated_swarm, {**settings, **budget}, speeds=speeds, workers=1, late_by=late_by)
+
     def in_step(workers: int) -> Curve:
         rate = build_recipe(settings=settings).train.lr * workers**0.5  # the usual rule for a larger batch
         return laboratory.curve(
@@ -91,8 +98,9 @@ def swarms(laboratory: Laboratory, settings: Settings, steps: int, fractions: Se
     sizes = () if brief else (2, 4, 8)
     equal = {f"{count} nodes": swarm([1] * count) for count in sizes}
     limits = {f"{count} synchronous": in_step(count) for count in sizes}
-    unequal = {f"Speeds {', '.join(map(str, speeds))}": swarm(speeds) for speeds in ([] if brief else UNEQUAL)}
-    rows = {"1 node": alone, "1 node, for longer": alone_for_longer, **equal, **limits, **unequal, **shorter}
+    unequal = {_label(speeds): swarm(speeds) for speeds in ([] if brief else UNEQUAL)}
+    late = {f"{_label(speeds)}, from {gone:.0%}": joined_late(speeds, gone) for speeds, gone in ([] if brief else LATE)}
+    rows = {"1 node": alone, "1 node, for longer": alone_for_longer, **equal, **limits, **unequal, **late, **shorter}
     print_table(
         ["", *SUMMARY, "Against 1 node"],
         ([label, *summary(curve), against_one_node(curve)] for label, curve in rows.items()),
@@ -101,6 +109,10 @@ def swarms(laboratory: Laboratory, settings: Settings, steps: int, fractions: Se
     print(f"\nEight nodes, to one node's final loss: {how_much_sooner(alone, eights)}")
     curves = {"1 node": alone, **equal, **shorter, **limits}
     plot(laboratory.results / "swarms.png", "Equal nodes, in simulated time", curves, dashed=list(limits))
+
+
+def _label(speeds: Sequence[float]) -> str:
+    return f"Speeds {', '.join(map(str, speeds))}"
 
 
 def how_much_sooner(rival: Curve, runs: Sequence[Curve]) -> str:

@@ -5,6 +5,7 @@ Store calls take no time. A node's scoring takes as long as its arithmetic would
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 
 from benchmarks.learning.trial import Curve, Trial
 from swarm.averaging.rule import followed
@@ -123,13 +124,19 @@ class _Node:
         )
 
 
-def simulated_swarm(trial: Trial, speeds: Sequence[float], workers: int = 1) -> Curve:
+def simulated_swarm(trial: Trial, speeds: Sequence[float], workers: int = 1, late_by: float = 0.0) -> Curve:
+    """All but the first node join `late_by` seconds after it."""
     clock, scorer = Clock(), Scorer.for_run(trial.run)
-    nodes = [_Node(trial, clock, scorer, f"node-{index}", speed, workers) for index, speed in enumerate(speeds)]
-    for index, node in enumerate(nodes):
-        start = index * STEP_SECONDS / len(nodes)  # real nodes are never in step
+
+    def join(index: int) -> _Node:
+        node = _Node(trial, clock, scorer, f"node-{index}", speeds[index], workers)
+        start = index * STEP_SECONDS / len(speeds)  # real nodes are never in step
         clock.spawn(node.run_workers, after=start)
         clock.spawn(node.run_rounds, after=start)
-    first = nodes[0]
+        return node
+
+    first = join(0)
+    for index in range(1, len(speeds)):
+        clock.spawn(partial(join, index), after=late_by)
     clock.run(lambda: first.loop.has_left, limit=float("inf"))
     return trial.curve_of(first.replica, first.round_ends)
