@@ -7,9 +7,12 @@ The GPU is the CPU, for a second. A caller's token is the number of seconds that
 
 import dataclasses
 import multiprocessing
+import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+
+import psutil
 
 gr = sys.modules["gradio"]
 if not hasattr(gr, "Blocks"):  # Gradio's own import of the real one fails too
@@ -38,7 +41,8 @@ def GPU(*, duration):
             _charge(duration)
             if not pipes:
                 pipes.extend(multiprocessing.Pipe())
-                multiprocessing.get_context("fork").Process(target=_work, args=[task, pipes[1]], daemon=True).start()
+                arguments = task, pipes[1], LocalContext.request.get().url.port
+                multiprocessing.get_context("fork").Process(target=_work, args=arguments, daemon=True).start()
             pipes[0].send(burst)
             result = pipes[0].recv()
             if isinstance(result, gr.Error):
@@ -60,7 +64,11 @@ def _charge(duration):
         raise _error("ZeroGPU quota exceeded", quota)
 
 
-def _work(task, pipe):
+def _work(task, pipe, server_port):
+    # As the real one does, or a browser would wait on connections that the server has closed.
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.laddr.port == server_port:
+            os.close(connection.fd)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the real one too ends quietly
     while True:
         burst = dataclasses.replace(pipe.recv(), device="cpu", seconds=1)
