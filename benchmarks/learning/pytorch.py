@@ -15,7 +15,8 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.learning.trial import POINTS, Curve, Trial
-from benchmarks.speed.pytorch import KEEP_MEMORY, Configuration, has_bf16, llama, training_step
+from benchmarks.speed.pytorch import KEEP_MEMORY, Configuration, llama, training_step
+from swarm.engines.pytorch.hardware import has_bf16
 from swarm.model.layout import Vector
 from swarm.run.replica import Replica
 from swarm.run.scoring import Scorer
@@ -45,7 +46,7 @@ def _train(rank: int, folder: Path, processes: int, seconds: float) -> None:
         if processes > 1
         else model
     )
-    step = training_step(shared, recipe.optimizer, Configuration(bf16=has_bf16(), compiled=True))
+    step = training_step(shared, recipe.optimizer, Configuration(bf16=has_bf16(torch.device("cpu")), compiled=True))
     batches = trial.batches("node-0", recipe.rows // processes)
     for index in range(_WARMING_STEPS):
         step(*batches.batch(index), 0.0)

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from swarm.engines.choice import make_engine, make_predictor
+from swarm.engines.pytorch import hardware, passes
 from swarm.engines.pytorch import optimizer as torch_optimizer
-from swarm.engines.pytorch import passes
 from swarm.engines.pytorch.engine import TorchEngine
 from swarm.engines.pytorch.network import Network
 from swarm.errors import SwarmError
@@ -88,6 +88,23 @@ def test_muon_gives_the_same_when_its_stacks_are_split(monkeypatch):
     split = torch_engine(kind="muon")
     assert train(split) == pytest.approx(train(whole), rel=1e-5)
     assert_same_training(split, whole)
+
+
+@pytest.mark.parametrize(
+    ("name", "vectors", "amx", "precision"),
+    [
+        ("AMD EPYC 7763 64-Core Processor", False, False, "fp32"),
+        ("AMD EPYC 9B45", True, False, "bf16"),
+        ("Intel(R) Xeon(R) Processor", True, False, "fp32"),
+        ("INTEL(R) XEON(R) PLATINUM 8581C", True, False, "fp32"),
+        ("INTEL(R) XEON(R) PLATINUM 8581C", True, True, "bf16"),
+    ],
+)
+def test_a_cpu_computes_in_bf16_only_where_that_is_faster(name, vectors, amx, precision, monkeypatch):
+    monkeypatch.setattr(hardware, "cpu_name", lambda: name)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: vectors)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
+    assert torch_engine(bf16=None).precision == precision
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)

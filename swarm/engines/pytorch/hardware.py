@@ -9,6 +9,7 @@ import torch
 
 from swarm.engines.memory import CPU_PASS_TOKENS
 from swarm.errors import SwarmError
+from swarm.machine import cpu_name
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,13 @@ def open_device(name: str) -> torch.device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware: emulated, it is slower than fp32."""
+    """In hardware that makes it pay: emulated, or in the vector units of Intel's CPUs, it is slower than fp32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":
         return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+    if "intel" in cpu_name().lower():
+        return torch.cpu._is_amx_tile_supported()
     return torch.cpu._is_avx512_bf16_supported()
 
 
