@@ -1,4 +1,4 @@
-"""A real pretrained Llama on the C core against Transformers: loss, greedy text, and LoRA against PEFT.
+"""A real pretrained Llama on the C core against Transformers: greedy text, gradients, loss, and LoRA against PEFT.
 
 python -m benchmarks.pretrained [--model HUB_ID|FOLDER]
 
@@ -58,6 +58,26 @@ def texts_agree(model, tokenizer, predictor, prompt):
     return ours == theirs
 
 
+def print_gradient_errors(model, shape, weights, inputs, targets):
+    """A trained model has outliers in its activations, which random weights lack and which rounding may mind."""
+    layout = Architecture.llama(shape).layout
+
+    def theirs(*, autocast):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = their_loss(model, inputs, targets)
+        names, parameters = zip(*model.named_parameters(), strict=True)
+        return {name: each.numpy() for name, each in zip(names, torch.autograd.grad(loss, parameters), strict=True)}
+
+    engine = NativeEngine(shape, ADAMW, LENGTH, ROWS)
+    engine.write(weights)
+    exact = theirs(autocast=False)
+    rows = {"The core": layout.split(engine.gradients(inputs, targets)[1]), "bf16 autocast": theirs(autocast=True)}
+    print("\n| Relative error of each tensor's gradient | Median | Worst |\n|---|---|---|")
+    for label, gradients in rows.items():
+        errors = [np.linalg.norm(gradients[name] - exact[name]) / np.linalg.norm(exact[name]) for name in exact]
+        print(f"| {label} | {np.median(errors):.1e} | {max(errors):.1e} |", flush=True)
+
+
 def lora_steps_agree(model, shape, frozen, inputs, targets):
     architecture = Architecture.llama(shape, LORA)
     adapters = architecture.initial_adapters(seed=0)
@@ -107,8 +127,9 @@ def main():
 
     text = np.array(tokenizer(topics["execmodel"]).input_ids[: ROWS * LENGTH + 1], np.int32)
     inputs, targets = text[:-1].reshape(ROWS, LENGTH), text[1:].reshape(ROWS, LENGTH)
-    print(f"\nOn {targets.size} tokens of Python's reference manual:\n")
-    print("| Loss | The core | Transformers | Relative difference |\n|---|---|---|---|")
+    print(f"\nOn {targets.size} tokens of Python's reference manual:")
+    print_gradient_errors(model, shape, weights, inputs, targets)
+    print("\n| Loss | The core | Transformers | Relative difference |\n|---|---|---|---|")
     with torch.inference_mode():
         expected = their_loss(model, inputs, targets).item()
     agreed.append(losses_agree("Scoring", predictor.loss(inputs, targets) / targets.size, expected))

@@ -3,6 +3,7 @@
 #include "kernels/attention.c"
 #include "kernels/bf16.c"
 #include "kernels/fp32.c"
+#include "kernels/int16.c"
 #include "kernels/matmul.c"
 #include "kernels/matvec.c"
 #include "kernels/muon.c"

@@ -26,14 +26,14 @@ static bool system_saves(unsigned registers) {
     return has_all(low, registers);
 }
 
-// With an older compiler, a CPU that has bf16 still gets the avx512 set.
+// An older compiler cannot build the avx512bf16 set.
 #if __has_include(<avx512bf16intrin.h>)
 #define COMPILER_HAS_BF16 true
 #else
 #define COMPILER_HAS_BF16 false
 #endif
 
-enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, HAS_AVX512_BF16 = 1 << 5 };
+enum { SAVES_YMM = 0x06, SAVES_ZMM = 0xe6, HAS_AVX512_VNNI = 1 << 11, HAS_AVX512_BF16 = 1 << 5 };
 
 static bool runs_vector_set(const char *name) {
     const bool avx2 =
@@ -42,6 +42,7 @@ static bool runs_vector_set(const char *name) {
         avx2 && system_saves(SAVES_ZMM) && has_all(cpuid(7, 0).ebx, bit_AVX512F | bit_AVX512DQ | bit_AVX512BW);
     if (strcmp(name, "avx2") == 0) return avx2;
     if (strcmp(name, "avx512") == 0) return avx512;
+    if (strcmp(name, "avx512vnni") == 0) return avx512 && has_all(cpuid(7, 0).ecx, HAS_AVX512_VNNI);
     return strcmp(name, "avx512bf16") == 0 && COMPILER_HAS_BF16 && avx512 && has_all(cpuid(7, 1).eax, HAS_AVX512_BF16);
 }
 #elif defined(__aarch64__)

@@ -1,5 +1,5 @@
 // LoRA: beside a frozen matrix, an adapter adds scale * x * transposed(A) * transposed(B) to the result.
-// Its products are too thin to gain from bf16, so they are fp32 on every kernel set.
+// Its products are too thin to gain from 16 bits, so they are fp32 on every kernel set.
 #include "kernels/rowwise.h"
 #include "model.h"
 

@@ -83,7 +83,7 @@ typedef struct SwarmPredictor SwarmPredictor;
 // In cpu.c, which is built alone and for any CPU: whether this CPU and its operating system can run a kernel set.
 bool swarm_cpu_runs(const char *kernel_set);
 
-// What a trainer's matmuls with weights round their inputs to: "fp32" or "bf16". All else is fp32.
+// What a trainer's matmuls with weights round their inputs to: "fp32", "bf16" or "int16".
 const char *swarm_precision(void);
 // Multiplies and adds in registers at that precision, and returns the number of floating-point operations.
 double swarm_peak_loop(int64_t repeats);

@@ -14,6 +14,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define UNUSED __attribute__((unused))
 #define NEVER_INLINE static __attribute__((noinline))
 // For loops over registers, which stay in registers only if the loop is gone.
 #if defined(__clang__)
@@ -24,6 +25,8 @@
 
 #if defined(ISA_AVX512BF16)
 #include "isa/avx512bf16.h"
+#elif defined(ISA_AVX512VNNI)
+#include "isa/avx512vnni.h"
 #elif defined(ISA_AVX512)
 #include "isa/avx512.h"
 #elif defined(ISA_AVX2)

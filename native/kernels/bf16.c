@@ -3,14 +3,12 @@
 #include "tile.h"
 
 #ifdef HAS_BF16
-static inline vec load_pairs_along(Matrix m, size_t row, size_t word) {
-    const size_t first = 2 * word, second = first + VLEN;
-    return vpair_neighbours(load_numbers(m, row, first), second < m.columns ? load_numbers(m, row, second) : vzero());
+static inline vec load_pairs_along(Matrix m, size_t row, size_t word, UNUSED vec scale) {
+    return vpair_neighbours(load_numbers(m, row, 2 * word), load_or_zeros(m, row, 2 * word + VLEN));
 }
 
-static inline vec load_pairs_across(Matrix m, size_t word, size_t column) {
-    const size_t second = 2 * word + 1;
-    return vpair_lanes(load_numbers(m, 2 * word, column), second < m.rows ? load_numbers(m, second, column) : vzero());
+static inline vec load_pairs_across(Matrix m, size_t word, size_t column, UNUSED vec scale) {
+    return vpair_lanes(load_numbers(m, 2 * word, column), load_or_zeros(m, 2 * word + 1, column));
 }
 
 static Panels pack_panels_bf16(float *to, Matrix right) {
@@ -21,7 +19,8 @@ static Matrix pack_strip_bf16(float *to, Matrix left) {
     if (left.column_stride != 1) return pack_transposed_strip(to, left, 2, load_pairs_across);
     const Matrix words = {to, left.rows, divide_up(left.columns, 2), BLOCK_DEPTH, 1};
     for (size_t r = 0; r < left.rows; r++)
-        for (size_t k = 0; k < words.columns; k += VLEN) vstore(row_of(words, r) + k, load_pairs_along(left, r, k));
+        for (size_t k = 0; k < words.columns; k += VLEN)
+            vstore(row_of(words, r) + k, load_pairs_along(left, r, k, vzero()));
     return words;
 }
 
@@ -32,5 +31,11 @@ static void multiply_strip_bf16(const Strip *strip) { multiply_strip_with(strip,
 static inline vec link_pairs(vec sum, vec factor) { return vfma_pairs(factor, factor, sum); }
 static double peak_loop_bf16(int64_t repeats) { return 4 * peak_loop_with(repeats, link_pairs); }
 
-const Precision BF16 = {"bf16", 2, pack_panels_bf16, pack_strip_bf16, multiply_strip_bf16, peak_loop_bf16};
+const Precision BF16 = {.name = "bf16",
+                        .numbers_per_word = 2,
+                        .strip_rows = TILE_ROWS,
+                        .pack_panels = pack_panels_bf16,
+                        .pack_strip = pack_strip_bf16,
+                        .multiply_strip = multiply_strip_bf16,
+                        .peak_loop = peak_loop_bf16};
 #endif

@@ -23,7 +23,8 @@ static Matrix block_of(Matrix right, BlockSize size, size_t k, size_t first) {
 }
 
 size_t packed_words(const Precision *precision, size_t depth, size_t columns) {
-    return panel_words(divide_up(depth, precision->numbers_per_word), columns);
+    const size_t words = divide_up(depth, precision->numbers_per_word);
+    return panel_words(words + divide_up(words, BLOCK_DEPTH) * precision->scaled, columns);
 }
 
 // Blocks lie in the order of their use, so a product reads the packed operand from start to end.
@@ -57,13 +58,15 @@ static void multiply_block(const Product *product, const Block *block, float *pa
                    .upcoming = block->upcoming,
                    .upcoming_lines_per_tile = block->upcoming_words / LINE_FLOATS / tiles};
     for (size_t top = product->symmetric ? first : 0, rows; top < out.rows; top += rows) {
-        rows = (out.rows - top - 1) % TILE_ROWS + 1; // the short strip comes first, where a triangle is narrowest
+        // The short strip comes first, where a triangle is narrowest.
+        rows = (out.rows - top - 1) % product->precision->strip_rows + 1;
         strip.out = rows_of(out, top, rows);
         if (product->symmetric) strip.out.columns = smaller(out.columns, round_up(top + rows - first, TILE_COLUMNS));
         strip.left = product->precision->pack_strip(packed_strip, rows_of(left, top, rows));
         if (addend.data) strip.addend = entry_of(addend, top, first);
         product->precision->multiply_strip(&strip);
-        if (strip.upcoming) strip.upcoming += tiles_per_strip * strip.upcoming_lines_per_tile * LINE_FLOATS;
+        if (strip.upcoming)
+            strip.upcoming += rows / TILE_ROWS * tiles_per_strip * strip.upcoming_lines_per_tile * LINE_FLOATS;
     }
 }
 
@@ -71,7 +74,7 @@ static void mirror_lower_triangle(Matrix m) {
     for (size_t top = 0; top < m.rows; top += VLEN)
         for (size_t first = 0; first <= top; first += VLEN) {
             vec square[VLEN];
-            load_square(square, m, top, first, 1, load_numbers);
+            load_square(square, m, top, first, 1, NULL, load_fp32);
             UNROLLED for (size_t i = 0; i < VLEN; i++) {
                 if (first + i >= m.rows) continue;
                 if (first == top) square[i] = vfirst(load_numbers(m, top + i, top), i, square[i]);
@@ -99,7 +102,7 @@ void matmul(const Product *product, float *scratch) {
             } else {
                 block.panels = precision->pack_panels(scratch, block.numbers);
             }
-            multiply_block(product, &block, scratch + WIDE_BLOCK_WORDS);
+            multiply_block(product, &block, scratch + PANELS_SCRATCH_WORDS);
         }
     if (product->symmetric) mirror_lower_triangle(product->out);
 }

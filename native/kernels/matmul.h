@@ -1,7 +1,7 @@
-// Matrix products: the register tile (tile.h), its operands at each precision (fp32.c, bf16.c), cache blocking
-// (matmul.c), and products with a single vector (matvec.c).
+// Matrix products: the register tile (tile.h), its operands at each precision (fp32.c, bf16.c, int16.c), cache
+// blocking (matmul.c), and products with a single vector (matvec.c).
 //
-// The tile reads 32-bit words. A word is one fp32 number, or two bf16 numbers that are neighbours in depth.
+// The tile reads 32-bit words. A word is one fp32 number, or two 16-bit numbers that are neighbours in depth.
 #pragma once
 #include <stdbool.h>
 
@@ -13,7 +13,9 @@ enum {
     BLOCK_WORDS = BLOCK_KILOBYTES * 256,
     // Each block has a transposed left operand gathered anew, so such a product gains from fewer and wider blocks.
     WIDE_BLOCK_WORDS = (BLOCK_KILOBYTES > 384 ? BLOCK_KILOBYTES : 384) * 256,
-    MATMUL_SCRATCH_WORDS = WIDE_BLOCK_WORDS + BLOCK_DEPTH * TILE_ROWS + VLEN,
+    STRIP_STRIDE = BLOCK_DEPTH + LINE_FLOATS, // room for a row's scale
+    PANELS_SCRATCH_WORDS = WIDE_BLOCK_WORDS + WIDE_BLOCK_WORDS / LINE_FLOATS, // and for those of the shallowest block
+    MATMUL_SCRATCH_WORDS = PANELS_SCRATCH_WORDS + STRIP_STRIDE * TILE_COLUMNS,
 };
 
 // A right operand as the tile reads it: panels of TILE_COLUMNS columns, each (depth, TILE_COLUMNS), the last
@@ -28,7 +30,7 @@ INLINE Panels panels_from_row(Panels panels, size_t row) {
     return (Panels){panels.data + row * TILE_COLUMNS, panels.stride};
 }
 
-// Up to TILE_ROWS rows of a product: out = addend + left * right.
+// A few rows of a product: out = addend + left * right.
 typedef struct {
     Matrix out;
     Matrix left; // in words; may be transposed
@@ -39,10 +41,12 @@ typedef struct {
     size_t upcoming_lines_per_tile;
 } Strip;
 
-// What a product rounds its operands to. Sums and results are always fp32.
+// What a product rounds its operands to. Results are always fp32.
 typedef struct {
     const char *name;
     size_t numbers_per_word;
+    bool scaled;       // in each block, one more word after a packed row or column holds its scale
+    size_t strip_rows; // at most TILE_COLUMNS
     Panels (*pack_panels)(float *to, Matrix right);
     Matrix (*pack_strip)(float *to, Matrix left); // may return `left` itself
     void (*multiply_strip)(const Strip *strip);
@@ -53,6 +57,9 @@ extern const Precision FP32;
 #ifdef HAS_BF16
 extern const Precision BF16;
 #define FASTEST_PRECISION (&BF16)
+#elif defined(HAS_INT16)
+extern const Precision INT16;
+#define FASTEST_PRECISION (&INT16)
 #else
 #define FASTEST_PRECISION (&FP32)
 #endif

@@ -13,6 +13,13 @@
 // torch.optim.Muon's defaults.
 static const float NEWTON_A = 3.4445f, NEWTON_B = -4.7750f, NEWTON_C = 2.0315f, SMALLEST_NORM = 1e-7f;
 
+// Working on R magnifies rounding errors: int16's are small enough for that, and bf16's are not.
+#ifdef HAS_INT16
+#define MUON_PRECISION (&INT16)
+#else
+#define MUON_PRECISION (&FP32)
+#endif
+
 MuonScratch plan_muon(Arena *arena, size_t shorter_side, size_t longer_side, float *matmul_scratch) {
     MuonScratch scratch = {.matmul = matmul_scratch};
     const size_t either_way =
@@ -23,7 +30,7 @@ MuonScratch plan_muon(Arena *arena, size_t shorter_side, size_t longer_side, flo
 }
 
 static void symmetric_product(Matrix out, Matrix left, Matrix right, const MuonScratch *scratch) {
-    matmul(&(Product){&FP32, .out = out, .left = left, .right = right, .symmetric = true}, scratch->matmul);
+    matmul(&(Product){MUON_PRECISION, .out = out, .left = left, .right = right, .symmetric = true}, scratch->matmul);
 }
 
 // out = x_scale * x + y_scale * y
@@ -75,7 +82,8 @@ static void newton_schulz(Matrix out, Matrix x, int steps, const MuonScratch *sc
             swap_matrices(&total, &spare);
         }
     }
-    matmul(&(Product){&FP32, .out = out, .left = tall ? x : total, .right = tall ? total : x}, scratch->matmul);
+    matmul(&(Product){MUON_PRECISION, .out = out, .left = tall ? x : total, .right = tall ? total : x},
+           scratch->matmul);
 }
 
 // Advances the momentum, and sets `out` to the gradient with a look ahead along it.

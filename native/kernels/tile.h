@@ -4,6 +4,7 @@
 #include "matmul.h"
 
 typedef vec (*MultiplyAdd)(vec a, vec b, vec sum);
+typedef vec (*Unscale)(vec sum, vec of_row, vec of_columns); // NULL unless the precision is scaled
 
 // Unrolling hides the loop's own instructions. A larger tile does not need it, and has no registers to spare for it.
 enum { STEPS_PER_LOOP = TILE_ROWS * TILE_VECTORS > 16 ? 1 : 4 };
@@ -22,7 +23,7 @@ typedef struct {
 #define EACH_VECTOR(v) UNROLLED for (size_t v = 0; v < TILE_VECTORS; v++)
 
 INLINE void multiply_rows(const Tile *tile, size_t rows, size_t row_stride, size_t column_stride,
-                          MultiplyAdd multiply_add) {
+                          MultiplyAdd multiply_add, Unscale unscale) {
     vec sums[TILE_ROWS][TILE_VECTORS];
     EACH_ROW(r) EACH_VECTOR(v) sums[r][v] = vzero();
     const Matrix left = tile->left;
@@ -36,6 +37,10 @@ INLINE void multiply_rows(const Tile *tile, size_t rows, size_t row_stride, size
             EACH_VECTOR(v) sums[r][v] = multiply_add(factor, right[v], sums[r][v]);
         }
     }
+    if (unscale) {
+        EACH_ROW(r) EACH_VECTOR(v)
+            sums[r][v] = unscale(sums[r][v], vsplat(column[r * row_stride]), vload(panel + v * VLEN));
+    }
     if (tile->addend) {
         EACH_ROW(r) EACH_VECTOR(v) sums[r][v] += vload(tile->addend + r * tile->addend_stride + v * VLEN);
     }
@@ -44,16 +49,21 @@ INLINE void multiply_rows(const Tile *tile, size_t rows, size_t row_stride, size
     EACH_ROW(r) EACH_VECTOR(v) vstore(out + r * out_stride + v * VLEN, sums[r][v]);
 }
 
+INLINE void multiply_few_rows(const Tile *tile, MultiplyAdd multiply_add, Unscale unscale) {
+    const size_t rows = tile->left.rows, down = tile->left.row_stride, along = tile->left.column_stride;
+    if (rows == 4) multiply_rows(tile, 4, down, along, multiply_add, unscale);
+    else if (rows == 2) multiply_rows(tile, 2, down, along, multiply_add, unscale);
+    else multiply_rows(tile, 1, down, along, multiply_add, unscale);
+}
+
 // For a function of its own that is never inlined: the loop needs the general registers too.
 // The usual layouts of `left` get loops of their own, where constant strides save instructions.
 INLINE void multiply_tile_with(const Tile *tile, MultiplyAdd multiply_add) {
     const size_t rows = tile->left.rows, down = tile->left.row_stride, along = tile->left.column_stride;
-    if (rows == TILE_ROWS && along == 1) multiply_rows(tile, TILE_ROWS, down, 1, multiply_add);
-    else if (rows == TILE_ROWS && along == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, TILE_ROWS, multiply_add);
-    else if (rows == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, along, multiply_add);
-    else if (rows == 4) multiply_rows(tile, 4, down, along, multiply_add);
-    else if (rows == 2) multiply_rows(tile, 2, down, along, multiply_add);
-    else multiply_rows(tile, 1, down, along, multiply_add);
+    if (rows == TILE_ROWS && along == 1) multiply_rows(tile, TILE_ROWS, down, 1, multiply_add, NULL);
+    else if (rows == TILE_ROWS && along == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, TILE_ROWS, multiply_add, NULL);
+    else if (rows == TILE_ROWS) multiply_rows(tile, TILE_ROWS, 1, along, multiply_add, NULL);
+    else multiply_few_rows(tile, multiply_add, NULL);
 }
 
 // The last tile of a strip may have fewer columns, so it is computed aside.
@@ -72,7 +82,7 @@ INLINE void multiply_strip_with(const Strip *strip, void (*multiply_tile)(const 
     const float *upcoming = strip->upcoming;
     for (size_t top = 0, rows; top < strip->out.rows; top += rows) {
         const size_t left = strip->out.rows - top;
-        rows = left == TILE_ROWS ? TILE_ROWS : left >= 4 ? 4 : left >= 2 ? 2 : 1;
+        rows = left >= TILE_ROWS ? TILE_ROWS : left >= 4 ? 4 : left >= 2 ? 2 : 1;
         Tile tile = {.left = rows_of(strip->left, top, rows),
                      .addend_stride = strip->addend_stride,
                      .out_stride = strip->out.row_stride};
@@ -80,7 +90,7 @@ INLINE void multiply_strip_with(const Strip *strip, void (*multiply_tile)(const 
             tile.panel = strip->right.data + first / TILE_COLUMNS * strip->right.stride;
             tile.out = row_of(strip->out, top) + first;
             if (strip->addend) tile.addend = strip->addend + top * strip->addend_stride + first;
-            if (top == 0)
+            if (rows == TILE_ROWS)
                 for (size_t line = 0; line < strip->upcoming_lines_per_tile; line++, upcoming += LINE_FLOATS)
                     __builtin_prefetch(upcoming, 0, 2);
             EACH_ROW(r) for (size_t c = 0; c < TILE_COLUMNS; c += LINE_FLOATS)

@@ -18,6 +18,8 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw")
 
 # Compiler flags by name, the fastest set first.
 KERNEL_SETS: dict[str, tuple[str, ...]] = {
+    "avx512vnni": ("-DISA_AVX512VNNI", *_AVX512, "-mavx512vnni"),
+    # Every CPU with bf16 has VNNI too. On Intel's, bf16 is slower even than fp32.
     "avx512bf16": ("-DISA_AVX512BF16", *_AVX512, "-mavx512bf16"),
     "avx512": ("-DISA_AVX512", *_AVX512),
     "avx2": ("-DISA_AVX2", *_AVX2),

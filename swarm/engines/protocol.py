@@ -24,7 +24,7 @@ class Predictor(Protocol):
 class Engine(Protocol):
     """Trains a model. One thread at a time."""
 
-    precision: str  # of its matrix products: "fp32" or "bf16"
+    precision: str  # of its matrix products: "fp32", "bf16" or "int16"
 
     def read(self) -> Vector:
         """The weights, read-only. Unless the array owns its data, it is valid until the next call that changes them."""

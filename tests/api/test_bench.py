@@ -71,6 +71,7 @@ def test_a_model_too_big_for_memory_is_refused_before_anything_starts(started):
 
 
 def test_too_many_workers_for_memory_are_refused_with_the_number_that_fits(monkeypatch):
+    monkeypatch.setenv("SWARM_ISA", "generic")  # in 16 bits, packed weights take less room
     monkeypatch.setattr(bench_module, "available_memory", lambda: 1_000_000_000)
     with pytest.raises(SwarmError, match=r"8 workers need .* at most 2\."):
         bench("small", workers=8)

@@ -8,6 +8,8 @@ from tests.engines.cases import CASES, LEARNING_RATES, LORA_CASES, OPTIMIZERS
 from tests.engines.reference import Reference, errors_by_tensor, expected_gradients, expected_training, relative_error
 
 FP32_TOLERANCE = 1e-4
+PRECISIONS = {"avx512vnni": "int16", "avx512bf16": "bf16"}
+TIMES_AUTOCASTS_ERROR = {"bf16": 2, "int16": 0.25}
 
 ALL_CASES = CASES | LORA_CASES
 TRAININGS = {
@@ -32,22 +34,23 @@ def train(engine, case):
 
 
 def tensors_beyond_tolerance(case, engine, actual, expected, with_autocast):
-    """In bf16, a tensor may be twice as far off as it is under PyTorch's own autocast."""
+    """In 16 bits, the yardstick is how far off a tensor is under PyTorch's own autocast."""
     errors = errors_by_tensor(case.shape, actual, expected, case.lora)
     if engine.precision == "fp32":
         return {name: error for name, error in errors.items() if error > FP32_TOLERANCE}
     theirs = errors_by_tensor(case.shape, with_autocast(), expected, case.lora)
-    return {name: (error, theirs[name]) for name, error in errors.items() if error > 2 * theirs[name]}
+    times = TIMES_AUTOCASTS_ERROR[engine.precision]
+    return {name: (error, theirs[name]) for name, error in errors.items() if error > times * theirs[name]}
 
 
 def loss_tolerance(engine):
-    return 1e-5 if engine.precision == "fp32" else 2**-8
+    return {"fp32": 1e-5, "int16": 1e-4, "bf16": 2**-8}[engine.precision]
 
 
 @every_case
 def test_the_loss_and_every_gradient_match(isa, case):
     engine = new_engine(case, OPTIMIZERS["adamw"])
-    assert (engine.isa, engine.precision) == (isa, "bf16" if isa.endswith("bf16") else "fp32")
+    assert (engine.isa, engine.precision) == (isa, PRECISIONS.get(isa, "fp32"))
     loss, gradients = engine.gradients(*case.batches()[0])
     their_loss, their_gradients = expected_gradients(case)
     assert loss == pytest.approx(their_loss, rel=loss_tolerance(engine))

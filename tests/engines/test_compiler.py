@@ -129,7 +129,13 @@ def test_the_fastest_set_that_the_cpu_runs_is_the_default(monkeypatch):
     monkeypatch.delenv("SWARM_ISA", raising=False)
     features = set(Path("/proc/cpuinfo").read_text().split())
     avx512 = {"avx512f", "avx512dq", "avx512bw"}
-    needs = {"avx512bf16": {*avx512, "avx512_bf16"}, "avx512": avx512, "avx2": {"avx2", "fma"}, "neon": {"asimd"}}
+    needs = {
+        "avx512vnni": {*avx512, "avx512_vnni"},
+        "avx512bf16": {*avx512, "avx512_bf16"},
+        "avx512": avx512,
+        "avx2": {"avx2", "fma"},
+        "neon": {"asimd"},
+    }
     expected = [name for name, needed in needs.items() if needed <= features] + ["generic"]
     assert core.runnable_kernel_sets() == expected
     assert core.load_core().isa == expected[0]

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 # By kernel set: each tile's function, its multiply-add instruction, and how many of those one step in depth takes.
 TILES = {
+    "avx512vnni": [("multiply_tile_int16", "vpdpwssd", 16), ("multiply_tile_fp32", "vfmadd", 16)],
     "avx512bf16": [("multiply_tile_bf16", "vdpbf16ps", 16), ("multiply_tile_fp32", "vfmadd", 16)],
     "avx512": [("multiply_tile_fp32", "vfmadd", 16)],
     "avx2": [("multiply_tile_fp32", "vfmadd", 12)],

@@ -24,7 +24,7 @@ def test_every_kernel_matches_its_plain_loop(isa, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("isa", ["generic", "neon" if ON_ARM else "avx2", "avx512bf16"])
+@pytest.mark.parametrize("isa", ["generic", "neon" if ON_ARM else "avx2", "avx512bf16", "avx512vnni"])
 def test_the_sanitizers_find_nothing(isa, tmp_path):
-    """avx512bf16 also holds all of avx512."""
+    """The last two also hold all of avx512."""
     assert not failures(runnable_build(isa, "clang", SANITIZERS), tmp_path)

@@ -62,6 +62,15 @@ static Matrix copy_of(Matrix m) {
     return copy;
 }
 
+static Matrix round_to_bf16(Matrix m) {
+    EACH_ENTRY(m, r, c) {
+        int exponent;
+        const double fraction = frexp(AT(m, r, c), &exponent);
+        AT(m, r, c) = (float)ldexp(rint(fraction * 256), exponent - 8); // bf16 has 8 significant bits
+    }
+    return m;
+}
+
 static Matrix zero_matrix(size_t rows, size_t columns) { return randomized(nan_matrix(rows, columns), 0.0f); }
 
 // For the bytes that planning on `counted` added up.

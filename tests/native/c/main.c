@@ -12,6 +12,7 @@ static const struct {
     void (*run)(void);
 } TESTS[] = {
     TEST(products_match_a_plain_loop_on_operands_rounded_to_their_precision),
+    TEST(extreme_rows_and_columns_neither_overflow_nor_spoil_their_neighbours),
     TEST(symmetric_products_fill_both_halves),
     TEST(products_with_a_vector_match_a_plain_loop),
     TEST(exp_is_accurate_over_its_whole_range),

@@ -37,16 +37,19 @@ static void adamw_matches_a_plain_loop(void) {
 }
 
 // The five steps as they are usually written, each on the whole matrix.
-static void plain_orthogonalize(Matrix x) {
+static Matrix plain_orthogonalize(Matrix x, bool in_bf16) {
     double squares = 0.0;
     EACH_ENTRY(x, r, c) squares += pow(AT(x, r, c), 2);
     EACH_ENTRY(x, r, c) AT(x, r, c) /= (float)fmax(sqrt(squares), 1e-7);
     for (int step = 0; step < 5; step++) {
+        if (in_bf16) round_to_bf16(x);
         const Matrix gram = plain_product(x, transposed(x));
+        if (in_bf16) round_to_bf16(gram);
         const Matrix cubed = plain_product(gram, x), fifth = plain_product(gram, cubed);
         EACH_ENTRY(x, r, c)
             AT(x, r, c) = (float)(3.4445 * AT(x, r, c) - 4.7750 * AT(cubed, r, c) + 2.0315 * AT(fifth, r, c));
     }
+    return x;
 }
 
 static void check_muon(Matrix gradient, float momentum_size, double tolerance) {
@@ -62,7 +65,8 @@ static void check_muon(Matrix gradient, float momentum_size, double tolerance) {
         AT(plain_momentum, r, c) = (float)(0.95 * AT(momentum, r, c) + 0.05 * 0.7 * AT(gradient, r, c));
         AT(update, r, c) = (float)(0.95 * AT(plain_momentum, r, c) + 0.05 * 0.7 * AT(gradient, r, c));
     }
-    plain_orthogonalize(update);
+    const Matrix as_in_torch = plain_orthogonalize(copy_of(update), true);
+    plain_orthogonalize(update, false);
     const double size = 2.0 * 0.2 * sqrt((double)larger(rows, columns));
     EACH_ENTRY(update, r, c) AT(plain_weights, r, c) = (float)(0.9 * AT(weights, r, c) - size * AT(update, r, c));
 
@@ -73,7 +77,16 @@ static void check_muon(Matrix gradient, float momentum_size, double tolerance) {
         plan_muon(&arena, smaller(rows, columns), larger(rows, columns), nan_floats(MATMUL_SCRATCH_WORDS));
     muon_update(weights, momentum.data, gradients.data, step, &scratch);
     EXPECT_CLOSE(momentum, plain_momentum, 1e-6);
-    EXPECT_CLOSE(weights, plain_weights, tolerance);
+    if (FASTEST_PRECISION->scaled) { // there Muon works in int16, and must beat torch.optim.Muon's bf16
+        double ours = 0.0, theirs = 0.0;
+        EACH_ENTRY(update, r, c) {
+            ours += pow(AT(weights, r, c) - AT(plain_weights, r, c), 2);
+            theirs += pow(size * (AT(as_in_torch, r, c) - AT(update, r, c)), 2);
+        }
+        EXPECT(sqrt(ours) <= sqrt(theirs) + 1e-5);
+    } else {
+        EXPECT_CLOSE(weights, plain_weights, tolerance);
+    }
     end_case();
 }
 

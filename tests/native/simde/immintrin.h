@@ -56,15 +56,28 @@ STAND_IN __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
 STAND_IN __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b) { return simde_mm512_dpbf16_ps(sum, a, b); }
 STAND_IN __m512 permutex2var_ps(__m512 a, __m512i order, __m512 b) { return simde_mm512_permutex2var_ps(a, order, b); }
 STAND_IN __m512i permutexvar_epi16(__m512i order, __m512i a) { return simde_mm512_permutexvar_epi16(order, a); }
+STAND_IN __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) { return simde_mm512_dpwssd_epi32(sum, a, b); }
+STAND_IN __m512i permutex2var_epi16(__m512i a, __m512i order, __m512i b) {
+    return simde_mm512_permutex2var_epi16(a, order, b);
+}
+STAND_IN __m512i mask_blend_epi16(uint32_t mask, __m512i a, __m512i b) {
+    return simde_mm512_mask_blend_epi16(mask, a, b);
+}
 STAND_IN __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) { return simde_mm512_fmadd_ps(a, b, c); }
 STAND_IN __m512 set1_ps(float x) { return simde_mm512_set1_ps(x); }
 #undef _mm512_dpbf16_ps
 #undef _mm512_permutex2var_ps
 #undef _mm512_permutexvar_epi16
+#undef _mm512_dpwssd_epi32
+#undef _mm512_permutex2var_epi16
+#undef _mm512_mask_blend_epi16
 #undef _mm512_fmadd_ps
 #undef _mm512_set1_ps
 #define _mm512_dpbf16_ps dpbf16_ps
 #define _mm512_permutex2var_ps permutex2var_ps
 #define _mm512_permutexvar_epi16 permutexvar_epi16
+#define _mm512_dpwssd_epi32 dpwssd_epi32
+#define _mm512_permutex2var_epi16 permutex2var_epi16
+#define _mm512_mask_blend_epi16 mask_blend_epi16
 #define _mm512_fmadd_ps fmadd_ps
 #define _mm512_set1_ps set1_ps
