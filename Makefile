@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest -n 3 -m "not slow"
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 3 -m slow
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -17,7 +17,9 @@
 #define UNUSED __attribute__((unused))
 #define NEVER_INLINE static __attribute__((noinline))
 // For loops over registers, which stay in registers only if the loop is gone.
-#if defined(__clang__)
+#if defined(KEEP_LOOPS) // unrolled, an emulated or sanitized build takes five times as long to compile
+#define UNROLLED
+#elif defined(__clang__)
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #else
 #define UNROLLED _Pragma("GCC unroll 32")

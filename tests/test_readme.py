@@ -59,6 +59,7 @@ def type_in(line, preamble, folder):
     log = folder.parent / "log.txt"
     at_work = next((words for start, words in LASTING.items() if line.startswith(start)), None)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    environment["PIP_COMPILE"] = "no"  # only what is imported then gets compiled, which saves a minute
     with log.open("wb") as output:
         shell = subprocess.Popen(
             ["bash", "-ec", f"{preamble}exec {line}"],
@@ -89,6 +90,7 @@ def test_every_link_leads_to_a_file_and_every_page_of_the_docs_is_linked():
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_the_commands_work_in_the_order_given(clone, hub, pretrained_model):
     preamble = ""
     for line in filter(None, "".join(blocks("sh")).splitlines()):

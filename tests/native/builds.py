@@ -50,7 +50,7 @@ def simde_flags(isa):
     if found.returncode:
         pytest.skip("needs libsimde-dev")
     defines = [flag for flag in KERNEL_SETS[isa] if flag.startswith("-D")]
-    return (*defines, f"-I{HERE / 'simde'}", "-Wno-psabi", "-O1")
+    return (*defines, f"-I{HERE / 'simde'}", "-Wno-psabi", "-O1", "-DKEEP_LOOPS")
 
 
 def cross_compiler(isa, family):

@@ -8,7 +8,7 @@ import pytest
 from tests.native.builds import HERE, ON_ARM, kernel_set_params, runnable_build
 
 C_TESTS = re.findall(r"^ +TEST\((\w+)\)", (HERE / "c" / "main.c").read_text(), re.MULTILINE)
-SANITIZERS = ("-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+SANITIZERS = ("-O1", "-DKEEP_LOOPS", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
 
 def failures(build, folder):

@@ -35,6 +35,7 @@ def batches_read(work_folder):
 
 
 @pytest.mark.slow
+@pytest.mark.early
 def test_three_nodes_outlast_a_kill_a_late_join_and_a_long_outage(hub, cli, tmp_path, text_file):
     store, patience = hub.address, 900 if REAL_PACE else 180
     # This model takes as many steps in the outage as `small` does in hours, so a low rate keeps the drift comparable.

@@ -12,12 +12,14 @@ EVERY_FAULT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_seed", [0, 1000])
 def test_what_must_always_hold_holds_through_thousands_of_faulty_rounds(first_seed):
     totals = play(4900, first_seed)
     assert not EVERY_FAULT - {fault for fault, count in totals.items() if count}
 
 
+@pytest.mark.slow
 def test_it_holds_with_64_nodes_whose_speeds_are_100_apart():
     outcome = simulate(Scenario(seed=1, nodes=64, rounds=215, spread=100, **FAULTS | {"crash": 0.0002}))
     assert outcome.rounds >= 200
