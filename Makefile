@@ -25,9 +25,11 @@ lint: .venv/.installed-dev
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.speed
 
+# The pip that comes with Python 3.11 takes twice as long to install all this as a current one.
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "swarmtrain needs Python 3.11 or newer. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+	$(PIP) --no-compile --upgrade pip
 
 .venv/.installed: pyproject.toml | $(BIN)/python
 	@echo "Installing swarmtrain into .venv"

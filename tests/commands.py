@@ -52,13 +52,15 @@ def is_gone(process):
 class Command(psutil.Popen):
     def __init__(self, arguments, log, env, prefix):
         self.log = log
+        # Linux shares the CPU out between sessions first, so `nice` has no effect in a session of its own.
+        apart = {"process_group": 0, "stdin": subprocess.DEVNULL} if "nice" in prefix else {"start_new_session": True}
         with log.open("wb") as output:
             super().__init__(
                 [*prefix, sys.executable, "-m", "swarm", *map(str, arguments)],
                 stdout=output,
                 stderr=output,
                 env=os.environ | env,
-                start_new_session=True,
+                **apart,
             )
 
     @property
