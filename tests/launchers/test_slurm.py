@@ -68,7 +68,10 @@ def test_two_jobs_train_and_come_back_after_preemption_and_a_time_limit(folder_s
     elsewhere = {"SWARM_HOME": str(tmp_path / "another machine")}
     assert cli.run("launch", "stop", folder_store, env=elsewhere).count("stopped") == 2
     wait_for(lambda: not jobs())
-    nodes.assert_handed_in(folder_store, ["lab-1"] * 3 + ["lab-2"] * 2)
+    # A signal just after a send can leave nothing to hand in, so it is the orderly ends that are counted.
+    logs = [next(tmp_path.glob(f"**/slurm-{name}/log.txt")).read_text() for name in ("lab-1", "lab-2")]
+    assert [log.count("Stopped at round") for log in logs] == [3, 2]
+    nodes.assert_handed_in(folder_store, BOTH)
 
 
 def test_a_job_comes_back_where_preemption_cancels(folder_store, tmp_path):
