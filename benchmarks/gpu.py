@@ -187,7 +187,7 @@ def trainer_speed(recipe: Recipe, device: torch.device, seconds: float, folder: 
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.train()
     speed = stopwatch.steps_per_second * recipe.train.batch_tokens
-    print(f"  Trainer, adamw: {speed:,.0f} ({'bf16' if bf16 else 'fp32, since this device has no bf16'})")
+    print(f"  Trainer, adamw: {speed:,.0f} ({'bf16' if bf16 else 'fp32, as this device has no fast bf16'})")
     return speed
 
 
