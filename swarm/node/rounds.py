@@ -326,6 +326,7 @@ class RoundLoop:
             self._replica.confirm()
         self._replica.sync()
         if self._replica.head.record.round == round_before:
+            self._replica.run.check_for_gap(round_before)  # or its verdict may lie past a lost record
             self._state.forget([arrival.id for arrival in missing])
             raise StoreUnavailable(f"Updates that {self._store.address} lists cannot be read.")
 

@@ -147,6 +147,21 @@ def test_an_update_is_not_given_up_because_its_store_was_away_for_a_moment(folde
     assert list(member.node_state.undecided().values()) == [10]
 
 
+def test_an_update_is_not_given_up_while_a_lost_record_hides_its_verdict(folder, caplog):
+    behind, other = Member(folder, "behind"), Member(folder, "other")
+    behind.work()
+    behind.node_state.make_update(toy.sender("behind", identity=behind.node_state.node_id))
+    behind.loop.outboxes.send(*behind.node_state.pending())
+    behind.node_state.mark_uploaded()
+    for _ in range(3):
+        play_round(other)
+    assert other.replica.history.accepted.keys() > behind.node_state.undecided().keys()
+    (folder / paths.record(1)).unlink()
+    tick(behind, times=6)
+    assert list(behind.node_state.undecided().values()) == [10]
+    assert f"{paths.record(1)} in {folder} is refused: it is missing" in caplog.text
+
+
 def test_a_paused_node_puts_it_back_too(folder):
     node = Member(folder, "a")
     swarm.pause(folder)
