@@ -57,6 +57,10 @@ class Replica:
     def append(self, head: Head, needs: Mapping[str, bytes], retires: Collection[str]) -> bool:
         """Create the next record and adopt its head. False if another record was first."""
         self.confirm()
+        # Lost records may hide later rounds, unless the peers are all still at this one. Listings would delay those.
+        plan, senders = self.head.record.plan, {sender.node_id for sender in head.record.senders.values()}
+        if not (plan and len(plan.awaited) > 1 and senders.issuperset(plan.awaited)):
+            self.run.check_for_gap(self.head.record.round)
         if is_created := self.run.create_record(head.record, needs, retires):
             self.adopt(head)
         return is_created

@@ -162,6 +162,19 @@ def test_an_update_is_not_given_up_while_a_lost_record_hides_its_verdict(folder,
     assert f"{paths.record(1)} in {folder} is refused: it is missing" in caplog.text
 
 
+@pytest.mark.parametrize("lost", [1, 2, 3])
+def test_a_node_that_was_away_writes_no_round_in_the_place_of_lost_records(folder, caplog, lost):
+    away, other = Member(folder, "away"), Member(folder, "other")
+    for _ in range(4):
+        play_round(other)
+    for number in range(1, lost + 1):
+        (folder / paths.record(number)).unlink()
+    away.work()
+    tick(away, times=6)
+    assert not (folder / paths.record(1)).exists()
+    assert f"{paths.record(1)} in {folder} is refused: it is missing" in caplog.text
+
+
 def test_a_paused_node_puts_it_back_too(folder):
     node = Member(folder, "a")
     swarm.pause(folder)
