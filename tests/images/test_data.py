@@ -8,8 +8,10 @@ import zlib
 from collections import Counter
 
 import numpy as np
+import pyarrow
 import pytest
 from PIL import Image, ImageFile
+from pyarrow import feather, parquet
 
 import swarm
 from swarm.corpus.batches import rows_of
@@ -174,6 +176,16 @@ def test_data_that_cannot_make_a_classifier_is_refused_with_its_cause(few, resne
     with pytest.raises(swarm.SwarmError, match=r"model\.base_bits does not go with"):
         swarm.init(tmp_path / "run", model=resnet, data=few, settings={"model.lora_rank": 2, "model.base_bits": 4})
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".feather"])
+def test_a_table_that_unpacks_to_a_huge_size_is_refused_before_it_is_unpacked(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr("swarm.corpus.readers.file.MAX_RECORD_CHARACTERS", 100_000)
+    images = [{"bytes": bytes(8_000_000), "path": None}, *[{"bytes": as_bytes(picture("dots", 0)), "path": None}] * 99]
+    table, path = pyarrow.table({"image": images, "label": ["dots"] * 100}), tmp_path / f"train{suffix}"
+    (parquet.write_table if suffix == ".parquet" else feather.write_feather)(table, path, compression="zstd")
+    with pytest.raises(swarm.SwarmError, match="at once, which is over the limit of 400,000"):
+        labelled(path)
 
 
 def test_shards_mix_the_classes_keep_copies_together_and_need_little_memory(resnet, tmp_path, monkeypatch):

@@ -1,18 +1,18 @@
 """The records of a table that has images: by their files' names, or as bytes in Parquet and Arrow."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 from swarm.corpus.readers import chats
-from swarm.corpus.readers.arrow import open_arrow
+from swarm.corpus.readers.arrow import arrow_batches
 from swarm.corpus.readers.batches import Rows
 from swarm.corpus.readers.columns import plain_name
 from swarm.corpus.readers.delimited import Table
 from swarm.corpus.readers.file import DataFile
 from swarm.corpus.readers.json_values import only_object, read_json, read_wrapped, wrapper_key
+from swarm.corpus.readers.parquet import parquet_batches
 from swarm.recipe.schema import DataSettings
 
 IMAGE_COLUMNS = (
@@ -20,7 +20,6 @@ IMAGE_COLUMNS = (
     *("filepath", "path", "image_file", "image_name", "image_url", "photo", "picture", "image_id"),
 )
 LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
-_BATCH_ROWS = 8
 
 
 def column_key(name: str) -> str:
@@ -41,21 +40,11 @@ def read_table(file: DataFile, settings: DataSettings) -> Iterator[tuple[str, An
 
 
 def _read_columnar(file: DataFile) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ipc
-    from pyarrow.parquet import ParquetFile
-
-    rows = Rows(file, "Parquet" if file.suffix == ".parquet" else "Arrow")
-    with rows.explained(), file.open_raw() if file.suffix == ".parquet" else open_arrow(file) as raw:
-        batches: Iterable[Any]
-        if file.suffix == ".parquet":
-            table = ParquetFile(raw, buffer_size=1 << 16, pre_buffer=False)  # the buffer keeps a row group on the disk
-            groups = (table.iter_batches(_BATCH_ROWS, [n], use_threads=False) for n in range(table.num_row_groups))
-            schema, batches = table.schema_arrow, chain.from_iterable(groups)
-        else:
-            batches = stream = ipc.open_stream(raw)
-            schema = stream.schema
-        classes = _class_names(schema.metadata or {})
-        for batch in batches:
+    form, batches = ("Parquet", parquet_batches) if file.suffix == ".parquet" else ("Arrow", arrow_batches)
+    rows, classes = Rows(file, form), None
+    with rows.explained():
+        for batch in batches(file, rows):
+            classes = _class_names(batch.schema.metadata or {}) if classes is None else classes
             batch.validate(full=True)  # or damage could crash the process
             for place, record in rows.of(dict(zip(batch.schema.names, batch.columns, strict=True)), batch.num_rows):
                 # `datasets` gives an example with no label the number -1.

@@ -13,18 +13,10 @@ _MESSAGE_HEADER, _DICTIONARY_BATCH, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 
 
 def read_arrow(file: DataFile) -> Iterator[tuple[str, Any]]:
-    from pyarrow import ipc
-
     rows = Rows(file, "Arrow")
-    # pyarrow unpacks a batch as it reads it, so a second reader goes ahead and looks at the sizes.
-    with open_arrow(file) as ahead, open_arrow(file) as content, rows.explained():
-        batches = ipc.open_stream(content)
-        for message in ipc.MessageReader.open_stream(ahead):
-            if message.type != "schema":
-                check_expansion(rows.ahead, message.body.size, _unpacked_bytes(message))
-            if message.type != "record batch":
-                continue
-            batch, columns = batches.read_next_batch(), {}
+    with rows.explained():
+        for batch in arrow_batches(file, rows):
+            columns = {}
             for field, column in zip(batch.schema, batch.columns, strict=True):
                 if is_media(field) or is_read(field):
                     column.validate(full=True)  # or damage could crash the process
@@ -32,8 +24,22 @@ def read_arrow(file: DataFile) -> Iterator[tuple[str, Any]]:
             yield from rows.of(columns, batch.num_rows)
 
 
+def arrow_batches(file: DataFile, rows: Rows) -> Iterator[Any]:
+    """Yield the file's batches. Refuses one that could not be unpacked in little memory."""
+    from pyarrow import ipc
+
+    # pyarrow unpacks a batch as it reads it, so a second reader goes ahead and looks at the sizes.
+    with _open_stream(file) as ahead, _open_stream(file) as content, rows.explained():
+        batches = ipc.open_stream(content)
+        for message in ipc.MessageReader.open_stream(ahead):
+            if message.type != "schema":
+                check_expansion(rows.ahead, message.body.size, _unpacked_bytes(message))
+            if message.type == "record batch":
+                yield batches.read_next_batch()
+
+
 @contextmanager
-def open_arrow(file: DataFile) -> Iterator[BinaryIO]:
+def _open_stream(file: DataFile) -> Iterator[BinaryIO]:
     """Open the file at the start of its Arrow stream, which in Feather follows a padded mark."""
     head = file.head(128)
     with file.open() as content:

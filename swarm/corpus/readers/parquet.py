@@ -1,6 +1,6 @@
 """The rows of a Parquet file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from swarm.corpus.readers.batches import (
@@ -33,20 +33,37 @@ def read_parquet(file: DataFile) -> Iterator[tuple[str, Any]]:
             group = whole.metadata.row_group(number)
             # An image's file name, which may be null, shows that there is one without loading it.
             names = [chunk for chunk in _chunks(group, media) if chunk.path_in_schema.endswith(".path")]
-            chunks = _chunks(group, wanted) + names
-            batch_rows = _safe_batch_rows(raw, chunks, group.num_rows, rows.ahead)
-            shared = [chunk.path_in_schema for chunk in chunks if _is_read_as_dictionary(chunk)]
-            # The buffer keeps a huge row group on the disk.
-            table = ParquetFile(
-                raw, metadata=whole.metadata, read_dictionary=shared, buffer_size=1 << 16, pre_buffer=False
-            )
             selected = wanted + [chunk.path_in_schema for chunk in names]
-            for batch in table.iter_batches(batch_rows, [number], selected, use_threads=False):
+            for batch in _group_batches(raw, whole.metadata, number, selected, rows):
                 columns = dict(zip(batch.schema.names, batch.columns, strict=True))
                 unread = {name: True for name in media if name not in columns}
                 columns |= {name: has_media(columns[name]) for name in media if name in columns}
                 for place, record in rows.of(columns, batch.num_rows):
                     yield place, record | unread
+
+
+def parquet_batches(file: DataFile, rows: Rows) -> Iterator[Any]:
+    """Yield the file's batches, with all of its columns."""
+    from pyarrow.parquet import ParquetFile
+
+    with file.open_raw() as raw:
+        whole = ParquetFile(raw)
+        for number in range(whole.num_row_groups):
+            for batch in _group_batches(raw, whole.metadata, number, whole.schema_arrow.names, rows):
+                yield batch.replace_schema_metadata(whole.schema_arrow.metadata)
+
+
+def _group_batches(raw: BinaryIO, metadata: Any, number: int, columns: list[str], rows: Rows) -> Iterable[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    group = metadata.row_group(number)
+    chunks = _chunks(group, columns)
+    batch_rows = _safe_batch_rows(raw, chunks, group.num_rows, rows.ahead)
+    shared = [chunk.path_in_schema for chunk in chunks if _is_read_as_dictionary(chunk)]
+    # The buffer keeps a huge row group on the disk.
+    table = ParquetFile(raw, metadata=metadata, read_dictionary=shared, buffer_size=1 << 16, pre_buffer=False)
+    batches: Iterable[Any] = table.iter_batches(batch_rows, [number], columns, use_threads=False)
+    return batches
 
 
 def _chunks(group: Any, columns: list[str]) -> list[Any]:
