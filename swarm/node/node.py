@@ -19,12 +19,13 @@ from swarm.model.tensor_files import Arrays, save_tensors
 from swarm.node.checkpoints import read_checkpoint
 from swarm.node.guest_rounds import GuestLoop
 from swarm.node.membership import UnwrittenStore, account_name, enter
-from swarm.node.notices import describe_round, held_out_scores
+from swarm.node.notices import Notices
 from swarm.node.options import NodeOptions
 from swarm.node.outage import OutageWatch
 from swarm.node.own_text import OwnText, no_text
 from swarm.node.pool import WorkerPool
 from swarm.node.rounds import RoundLoop
+from swarm.node.scorers import Scorers, make_scorers
 from swarm.node.shard_cache import ShardCache
 from swarm.node.state import NodeState
 from swarm.node.tracking import tracking
@@ -34,22 +35,16 @@ from swarm.run.base import keep_base
 from swarm.run.forecast import forecast
 from swarm.run.guest_outboxes import in_a_thread
 from swarm.run.guests import admit_those_who_ask
-from swarm.run.merge import Score
-from swarm.run.mix import SourceScorer
-from swarm.run.policy import MANY_PASSES
 from swarm.run.records import Sender, State
 from swarm.run.replica import Replica
 from swarm.run.run import Run
-from swarm.run.samples import RandomSamples
-from swarm.run.scoring import RememberingScorer, Scorer, accuracy_of
-from swarm.run.screening import DrawSample
+from swarm.run.scoring import accuracy_of
 from swarm.stores.address import is_on_hub
 from swarm.stores.metered import MeteredStore
 from swarm.stores.protocol import Bucket, Store, StoreUnavailable
 from swarm.stores.watched import WatchedStore
 from swarm.system import home, machine
 from swarm.system.devices import Gpu
-from swarm.units import format_count
 
 log = logging.getLogger(__name__)
 
@@ -84,9 +79,9 @@ class Node:
         store, self._link = WatchedStore(cast(Store, metered)), metered.meter
         run = Run(cast(Store, store), run.info)
         placement = place_workers(run.architecture, run.recipe, options.resources)
-        self._choice = choice = placement.choice
+        self._choice = placement.choice
         self._threads = placement.threads
-        self.hardware = choice.hardware
+        self.hardware = self._choice.hardware
         self.replica = Replica(run)
         is_over = self.replica.head.record.is_over
         may_be_guest = options.outbox or self.replica.head.record.guests
@@ -94,17 +89,13 @@ class Node:
         self._account = None if guest or is_over else account_name(run)
         if guest:
             run.store = cast(Store, UnwrittenStore(run.store))
-        self._draw: DrawSample | None = None
-        self._by_source: SourceScorer | None = None
-        self._own_score: RememberingScorer | None = None
-        self._own_loss: float | None = None
         self._is_released = False
         self._workdir = workdir = Workdir(options.workdir or home.work_folder(), run.id)
         try:
             workdir.tidy_other_runs()
             note_location(workdir.folder, run.store.address)
             own_text = self._open_own_text(placement)
-            score = self._make_scorer(placement, own_text)
+            self._scorers = Scorers() if guest else make_scorers(self.replica, placement, own_text)
             checkpoint = read_checkpoint(workdir.checkpoint)
             self._state = NodeState(
                 self.replica, workdir.node_id, checkpoint, self._save, workdir.take_new_id, guest.id if guest else None
@@ -118,31 +109,14 @@ class Node:
             elif self._shards:
                 pool.sources = self._shards.fetch_first(self.replica.head.record.settings, pool.places()[0])
             self.name = options.name or socket.gethostname() + (f"-{workdir.number + 1}" if workdir.number else "")
-            make_loop: Callable[..., RoundLoop] = RoundLoop
-            if guest:
-                timed = cast(Bucket, MeteredStore(guest.outbox, time.monotonic, self._link))
-                outbox = cast(Bucket, store.watching(timed))
-                make_loop = partial(GuestLoop, outbox=outbox, how_to_admit=guest.command)
-            self._loop = make_loop(
-                self.replica,
-                self._state,
-                self._pool,
-                describe=self._describe,
-                score=score,
-                clock=time.monotonic,
-                cpus=1 if choice.gpus else machine.usable_cpus(),  # a round holds up each GPU, however many CPUs merge
-                rounds=options.rounds,
-                in_background=in_a_thread,
-                draw=self._draw,
-                by_source=self._by_source,
-            )
+            self._loop = self._make_loop(store)
             if not is_over and not guest:
                 self._loop.outboxes.prepare()
         except BaseException:
             workdir.release()
             raise
         self._outage = OutageWatch(self._loop, store, run.layout.size)
-        self._reported = self.replica.head.record
+        self._notices = Notices(self.replica, self.name, options.notifier)
         self._deadline: float | None = None
         self._errors: list[BaseException] = []
         self._is_asked_to_stop = self._is_done_with_rounds = False
@@ -159,7 +133,7 @@ class Node:
                 "%s joins %s at round %d %s%s on %s. Work folder: %s",
                 self.name,
                 self.replica.run.store.address,
-                self._reported.round,
+                self.replica.head.record.round,
                 workers,
                 f" of {self._threads} threads" if self._threads > 1 else "",
                 self.hardware,
@@ -167,8 +141,7 @@ class Node:
             )
             if self._choice.remark:
                 log.info("%s", self._choice.remark)
-        if self._reported.state == "paused":
-            log.warning("%s", self._pause_message())
+        self._notices.warn_if_paused()
         threading.Thread(target=self._main, name="node", daemon=True).start()
 
     def stop(self) -> None:
@@ -228,21 +201,24 @@ class Node:
             raise no_text(run)
         return None
 
-    def _make_scorer(self, placement: Placement, own_text: OwnText | None) -> Score | None:
-        """Make the scorer of rounds: on the run's held-out text, or else on this node's, if either has any."""
-        run, choice, text = self.replica.run, placement.choice, own_text.held_out() if own_text else None
-        if self._guest or (text is None and not run.info.held_out):
-            return None
-        scorer = Scorer.for_run(run, text, engine=choice.engine, device=choice.device, compute=placement.scoring)
-        score: Score = scorer
-        if text is None:
-            self._draw = RandomSamples(run, scorer, lambda: self.replica.head.record.settings)
-            self._by_source = SourceScorer(run, scorer)
-        else:
-            score = self._own_score = RememberingScorer(score)
-        if choice.gpus:
-            score(self.replica.head.weights)  # torch keeps the memory that this takes, so the worker cannot
-        return score
+    def _make_loop(self, store: WatchedStore) -> RoundLoop:
+        make_loop: Callable[..., RoundLoop] = RoundLoop
+        if self._guest:
+            timed = cast(Bucket, MeteredStore(self._guest.outbox, time.monotonic, self._link))
+            make_loop = partial(GuestLoop, outbox=store.watching(timed), how_to_admit=self._guest.command)
+        return make_loop(
+            self.replica,
+            self._state,
+            self._pool,
+            describe=self._describe,
+            score=self._scorers.score,
+            clock=time.monotonic,
+            cpus=1 if self.gpus else machine.usable_cpus(),  # a round holds up each GPU, however many CPUs merge
+            rounds=self._options.rounds,
+            in_background=in_a_thread,
+            draw=self._scorers.draw,
+            by_source=self._scorers.by_source,
+        )
 
     def _is_worth_compiling(self) -> bool:
         run, record, options = self.replica.run, self.replica.head.record, self._options
@@ -267,13 +243,13 @@ class Node:
                 rounds.join(_TICK)
             self._is_done_with_rounds = True
             self._state.save()
-            self._report_rounds()
-            self._workdir.tidy(run_is_over=self._reported.is_over)
+            self._notices.report_rounds()
+            self._workdir.tidy(run_is_over=self.replica.head.record.is_over)
         except Exception as error:
             self._errors.append(error)
         finally:
             if self._errors:
-                self._notify("failed", f"stopped: {self._errors[0]}")
+                self._notices.notify("failed", f"stopped: {self._errors[0]}")
             self._is_released = True
             self._workdir.release()
             trackers.close()
@@ -304,7 +280,7 @@ class Node:
         forecast_for = 0  # nodes
         while not self._loop.is_leaving and not self._errors:
             time.sleep(_TICK)
-            self._report_rounds()
+            self._notices.report_rounds()
             nodes = len({self._state.sender_id, *self.replica.history.active})
             steps = min((each.steps for each in self._pool.workers), default=0)
             if nodes >= 2 * forecast_for and steps >= _STEPS_TO_KNOW_SPEED:
@@ -315,9 +291,8 @@ class Node:
 
     def _run_rounds(self) -> None:
         while not self._loop.has_left and not self._errors and not self._is_done_with_rounds:
-            if self._own_score and not self._loop.is_leaving:
-                loss = self._own_score(self.replica.head.weights, self.replica.head.record.weights_sha256)
-                self._own_loss = loss if math.isfinite(loss) else None
+            if not self._loop.is_leaving:
+                self._scorers.score_own_text(self.replica.head)
             self._pause_rounds(self._outage.tick())
 
     def _pause_rounds(self, seconds: float) -> None:
@@ -378,37 +353,11 @@ class Node:
             leaving=leaving,
             up=up,
             down=down,
-            val_loss=self._own_loss,
-            val_accuracy=accuracy_of(self._own_loss),
+            val_loss=self._scorers.own_loss,
+            val_accuracy=accuracy_of(self._scorers.own_loss),
             account=self._account,
             guest=bool(self._guest) or None,
         )
 
     def _forecast(self) -> str:
         return forecast(self.replica.run, self.replica.history, self._describe(False))
-
-    def _report_rounds(self) -> None:
-        before, self._reported = self._reported, self.replica.head.record
-        record = self._reported
-        for summary in self.replica.history.rounds[before.round + 1 : record.round + 1]:
-            log.info("%s", describe_round(summary, self.replica.run.unit))
-        if record.state == "paused" != before.state:
-            log.warning("%s", self._pause_message())
-            self._notify("paused", self._pause_message())
-        if record.is_over and record.state != before.state:
-            result = f"{format_count(record.tokens)} {self.replica.run.unit}, {held_out_scores(record)}"
-            self._notify("finished", f"The run has {record.state} at round {record.round}: {result}.")
-
-    def _pause_message(self) -> str:
-        reason = self._reported.pause_reason
-        texts = self._reported.settings.mix or self.replica.run.info.shards
-        passes = self._reported.tokens / (sum(text.tokens for text in texts) or math.inf)
-        advice = "A lower train.lr may help (`swarm set`)"
-        if passes > MANY_PASSES:
-            advice = f"It has read its text {passes:,.0f} times and is probably memorising it: `swarm stop` ends it"
-        why = f": {reason}. {advice}" if reason else ""
-        return f"The run is paused{why}. `swarm resume` lets it go on."
-
-    def _notify(self, event: str, text: str) -> None:
-        if self._options.notifier:
-            self._options.notifier.send(event, f"{self.replica.run.store.address}, node {self.name}: {text}")
