@@ -6,13 +6,13 @@ from typing import Any
 
 from swarm.engines.choice import checked_compute
 from swarm.errors import SwarmError
+from swarm.inference import evaluation
+from swarm.inference.evaluation import Evaluation
+from swarm.inference.generation import stream_text
+from swarm.inference.sampling import Sampling
 from swarm.recipe import gather_keys
-from swarm.run import judging
-from swarm.run.generation import stream_text
 from swarm.run.opening import Address
 from swarm.run.publish.export import export_model
-from swarm.run.sampling import Sampling
-from swarm.run.scoring import Evaluation
 
 
 def generate(
@@ -61,7 +61,7 @@ def evaluate(
             f"{', '.join(others)} has no bearing on an evaluation. Only data.* keys do, and with --data train.seq_len."
         )
     names = [name.strip() for name in (tasks.split(",") if isinstance(tasks, str) else map(str, tasks or ()))]
-    return judging.evaluate(
+    return evaluation.evaluate(
         store, round, keys, [*filter(None, dict.fromkeys(names))], checked_compute(threads, precision)
     )
 

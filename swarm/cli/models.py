@@ -42,8 +42,8 @@ def generate(
 ) -> None:
     """Print the prompt and what the newest weights write after it, or their answer to it."""
     from swarm.engines.choice import checked_compute
-    from swarm.run.generation import stream_text
-    from swarm.run.sampling import Sampling
+    from swarm.inference.generation import stream_text
+    from swarm.inference.sampling import Sampling
 
     sampling, compute = Sampling(max_tokens, temperature, top_p, seed), checked_compute(threads, precision)
     is_answer, pieces = stream_text(store, prompt, sampling, chat, compute, image or ())

@@ -132,7 +132,7 @@ def _let_the_workers_start(node: "Trainer") -> None:
 
 
 def _show_before_and_after(node: "Trainer") -> bool:
-    from swarm.run.judging import before_and_after
+    from swarm.inference.before_and_after import before_and_after
 
     examples = before_and_after(node.replica) if node.replica.head.record.is_over else []
     if examples:
@@ -145,10 +145,10 @@ def _show_before_and_after(node: "Trainer") -> bool:
 
 def _say_goodbye(node: "Trainer") -> None:
     from swarm.corpus.documents import Message
+    from swarm.inference.generation import Generator
+    from swarm.inference.sampling import Sampling
     from swarm.node.notices import held_out_scores
-    from swarm.run.generation import Generator
     from swarm.run.history import advice_on_budget
-    from swarm.run.sampling import Sampling
 
     run, head, history = node.replica.run, node.replica.head, node.replica.history
     record = head.record

@@ -51,7 +51,7 @@ class Feed:
     scored: int = 1
 
 
-class Score(NamedTuple):
+class BatchScore(NamedTuple):
     """A batch's summed loss, and for a classifier the number of examples that it gets right."""
 
     nats: float
@@ -75,8 +75,8 @@ class Predictor(ABC):
     def loss(self, inputs: Tokens, targets: Tokens) -> float:
         """Return the summed loss in nats. Both arrays are (rows, length), and negative targets are not scored."""
 
-    def score(self, inputs: Tokens, targets: Tokens) -> Score:
-        return Score(self.loss(inputs, targets))
+    def score(self, inputs: Tokens, targets: Tokens) -> BatchScore:
+        return BatchScore(self.loss(inputs, targets))
 
     def next_logits(self, tokens: Tokens, position: int) -> Vector:
         """Keep the first `position` tokens decoded so far, append `tokens`, and score what may follow them."""

@@ -16,8 +16,8 @@ from swarm.corpus.shards import Prepared, Shard, read_intact
 from swarm.corpus.sources import local_files
 from swarm.corpus.tokenizer.codec import TextCodec
 from swarm.errors import SwarmError
+from swarm.run.mix import reading_settings
 from swarm.run.run import Run, hash_of
-from swarm.run.scoring import reading_settings
 from swarm.run.setup.adding import prepare_for
 from swarm.system.files import explained_write, write_whole
 from swarm.units import format_count

@@ -109,9 +109,9 @@ def _train(task: Task) -> None:
 
 
 def _evaluate(task: Task) -> None:
+    from swarm.inference.evaluation import evaluate_model
     from swarm.recipe import gather_keys
     from swarm.run.models import open_model
-    from swarm.run.scoring import evaluate_model
 
     result = asdict(evaluate_model(open_model(task.options["store"]), gather_keys(settings=task.options["keys"])))
     write_whole(Path(task.output, _RESULT_FILE), json.dumps(result).encode())

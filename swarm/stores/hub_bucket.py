@@ -31,7 +31,7 @@ class HubBucket:
 
     def prepare(self) -> None:
         if constants.HF_HUB_DISABLE_XET:
-            raise SwarmError("Buckets move files by Xet, and HF_HUB_DISABLE_XET is set.")
+            raise SwarmError("Buckets move files by Xet, and HF_HUB_DISABLE_XET is set. Unset it to use one.")
         with self._call(writes=True) as token:
             try:
                 self._api.create_bucket(self._id, private=not self._is_public, exist_ok=True, token=token)

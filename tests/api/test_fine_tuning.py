@@ -16,11 +16,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import swarm
+from swarm.inference.generation import Generator
+from swarm.inference.sampling import Sampling
 from swarm.run import base
-from swarm.run.generation import Generator
 from swarm.run.opening import run_at
 from swarm.run.replica import Replica
-from swarm.run.sampling import Sampling
 from swarm.run.scoring import predictor_for
 from swarm.run.setup import creating
 from swarm.run.snapshots import save_snapshot

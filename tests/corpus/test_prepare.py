@@ -15,7 +15,7 @@ from swarm.corpus.shards import Shard, decode_shard
 from swarm.corpus.splitting import fewest_tokens, split_positions
 from swarm.corpus.survey import survey_documents
 from swarm.corpus.tokenizer.codec import TextCodec
-from swarm.corpus.tokenizer.spec import END_OF_TEXT
+from swarm.corpus.tokenizer.spec import END_OF_TEXT_TOKEN
 from swarm.errors import SwarmError
 from swarm.recipe.schema import DataSettings
 from tests.corpus.texts import chinese, english
@@ -45,7 +45,7 @@ def test_every_token_of_every_document_lands_in_exactly_one_shard(tmp_path, monk
     shards = [*corpus.shards, corpus.held_out]
     assert len(corpus.shards) > 2
     assert Counter(np.concatenate([load(tmp_path, shard) for shard in shards]).tolist()) == Counter(
-        codec.encode("".join(text + END_OF_TEXT for text in texts))
+        codec.encode("".join(text + END_OF_TEXT_TOKEN for text in texts))
     )
     assert (corpus.documents, corpus.text_bytes) == (3, len("".join(texts).encode()))
     assert {path.name for path in (tmp_path / "shards").iterdir()} == {shard.filename for shard in shards}
@@ -103,9 +103,9 @@ def test_memory_does_not_grow_with_the_length_of_a_line(tmp_path, monkeypatch):
 
 
 def test_the_name_of_a_special_token_in_a_document_stays_text(tmp_path, codec):
-    texts = [f"before {END_OF_TEXT} after <|im_start|>", english(5000)]
+    texts = [f"before {END_OF_TEXT_TOKEN} after <|im_start|>", english(5000)]
     tokens = np.concatenate(list(stream_tokens(save(tmp_path, texts), codec=codec, seq_len=32)))
-    assert codec.decode(tokens) == "".join(text + END_OF_TEXT for text in texts)
+    assert codec.decode(tokens) == "".join(text + END_OF_TEXT_TOKEN for text in texts)
     assert np.count_nonzero(tokens == codec.end_of_text) == 2
 
 

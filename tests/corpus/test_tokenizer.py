@@ -6,7 +6,7 @@ from tokenizers import pre_tokenizers
 
 from swarm.corpus.tokenizer.codec import TextCodec, train_tokenizer
 from swarm.corpus.tokenizer.pieces import cut_into_pieces
-from swarm.corpus.tokenizer.spec import END_OF_TEXT, SPECIAL_TOKENS, TokenizerSpec
+from swarm.corpus.tokenizer.spec import END_OF_TEXT_TOKEN, SPECIAL_TOKENS, TokenizerSpec
 from tests.corpus.texts import awkward_text, chinese, english
 
 
@@ -21,7 +21,7 @@ def oracle(tokenizer_json, tmp_path_factory):
 
 
 @given(text=awkward_text)
-@example(text=f"<|im_start|>the river<|im_end|> {END_OF_TEXT}")
+@example(text=f"<|im_start|>the river<|im_end|> {END_OF_TEXT_TOKEN}")
 def test_any_text_gets_the_ids_of_transformers_and_round_trips(codec, oracle, text):
     assert codec.encode(text) == oracle(text)["input_ids"]
     assert codec.decode(codec.encode(text)) == text

@@ -15,10 +15,10 @@ from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast,
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import swarm
-from swarm.run.generation import Generator
+from swarm.inference.generation import Generator
+from swarm.inference.sampling import Sampling
 from swarm.run.opening import run_at
 from swarm.run.replica import Replica
-from swarm.run.sampling import Sampling
 from swarm.run.scoring import predictor_for
 from tests import toy
 from tests.commands import sentences, wait_for

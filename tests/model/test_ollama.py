@@ -10,7 +10,7 @@ import pytest
 
 import swarm
 from swarm.corpus.documents import Message
-from swarm.run.generation import Generator
+from swarm.inference.generation import Generator
 from swarm.run.opening import run_at
 from tests.commands import MICRO, wait_for
 from tests.native.builds import installed

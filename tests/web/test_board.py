@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import swarm
+from swarm.inference.generation import Generator
 from swarm.node.live import LiveRun
 from swarm.run.controls import record_departure
-from swarm.run.generation import Generator
 from swarm.run.records import RoundSummary
 from swarm.web.dashboard import PageState, generation_thread
 from swarm.web.dashboard.panels import PANELS, Panels

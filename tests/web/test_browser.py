@@ -8,10 +8,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import swarm
+from swarm.inference.generation import Generator
 from swarm.node.lifecycle import open_node
 from swarm.node.live import LiveRun
 from swarm.node.options import node_options
-from swarm.run.generation import Generator
 from swarm.web.dashboard import PageState, limits, serve_dashboard, serve_source
 from tests import toy
 from tests.commands import MICRO, wait_for

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 import swarm
-from swarm.run.generation import Generator
+from swarm.inference.generation import Generator
 from swarm.web.dashboard import limits
 from tests.commands import wait_for
 from tests.pretrained import COLOURS

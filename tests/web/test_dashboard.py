@@ -16,8 +16,8 @@ from tokenizers import Tokenizer
 
 import swarm
 from swarm.errors import SwarmError
+from swarm.inference.generation import Generator
 from swarm.node.live import LiveRun
-from swarm.run.generation import Generator
 from swarm.stores import StoreUnavailable
 from swarm.web.dashboard import limits, serve_dashboard
 from swarm.web.dashboard.request_filter import LARGEST_BODY
@@ -228,7 +228,7 @@ def test_text_arrives_while_it_is_being_written(dashboard, idle_store, monkeypat
 
 
 def test_a_prompt_longer_than_the_context_is_said_to_be_cut(dashboard, idle_store, caplog, monkeypatch):
-    monkeypatch.setattr("swarm.run.generation.log.handlers", [caplog.handler])
+    monkeypatch.setattr("swarm.inference.generation.log.handlers", [caplog.handler])
     live, prompt = still(idle_store), "The bee flies. " * 30
     url, length = dashboard(live), len(Tokenizer.from_buffer(live.run.tokenizer_json).encode(prompt).ids)
     assert "read only" not in generate(url, "The bee")[1]

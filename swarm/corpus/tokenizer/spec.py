@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-END_OF_TEXT = "<|endoftext|>"
+END_OF_TEXT_TOKEN = "<|endoftext|>"
 # What a tokenizer that we train reserves.
-SPECIAL_TOKENS = (END_OF_TEXT, "<|im_start|>", "<|im_end|>")
+SPECIAL_TOKENS = (END_OF_TEXT_TOKEN, "<|im_start|>", "<|im_end|>")
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class TokenizerSpec:
     tokenizer_json: bytes = field(repr=False)
     # Under Transformers' keys. Only eos_token must be there.
     special_tokens: dict[str, str] = field(
-        default_factory=lambda: dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT)
+        default_factory=lambda: dict.fromkeys(("bos_token", "eos_token", "pad_token"), END_OF_TEXT_TOKEN)
     )
     chat_template: str | None = None
     takes_parts: bool = False  # the template wants each content as a list of texts and images

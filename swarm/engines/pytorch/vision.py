@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from swarm.engines.memory import examples_in_a_pass
-from swarm.engines.protocol import Feed, Interrupted, KvCache, Predictor, Score
+from swarm.engines.protocol import BatchScore, Feed, Interrupted, KvCache, Predictor
 from swarm.engines.pytorch.assembly import recompute_activations
 from swarm.engines.pytorch.engine import TorchTrainer
 from swarm.engines.pytorch.flat import Flat
@@ -114,10 +114,10 @@ class VisionPredictor(Predictor):
         return self.score(inputs, targets).nats
 
     @torch.no_grad()
-    def score(self, inputs: NDArray[Any], targets: Tokens) -> Score:
+    def score(self, inputs: NDArray[Any], targets: Tokens) -> BatchScore:
         parts = self._micro_batch.fit(lambda rows: list(map(self._network.score, _parts(inputs, rows))))
         correct = sum(int(count) for _, count in parts) if self._classes else None
-        return Score(sum(float(loss) for loss, _ in parts), correct)
+        return BatchScore(sum(float(loss) for loss, _ in parts), correct)
 
     @torch.no_grad()
     def decode(self, feeds: Sequence[Feed]) -> list[Vector]:

@@ -15,10 +15,10 @@ from swarm.recipe.schema import MOST_SOURCES, DataSettings
 from swarm.run import paths
 from swarm.run.controls import change_mix
 from swarm.run.history import History
+from swarm.run.mix import reading_settings
 from swarm.run.opening import UPLOAD_PATIENCE, retry
 from swarm.run.records import Source, SourceFile
 from swarm.run.run import Run, hash_of, to_json
-from swarm.run.scoring import reading_settings
 from swarm.run.setup.upload import upload_files
 from swarm.stores.visibility import is_public
 from swarm.system.files import write_whole

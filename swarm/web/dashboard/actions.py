@@ -11,10 +11,10 @@ from starlette.requests import Request
 
 from swarm.api import controls
 from swarm.errors import SwarmError
+from swarm.inference.sampling import Sampling
 from swarm.node.live import LiveRun
 from swarm.run.opening import open_history
 from swarm.run.records import State
-from swarm.run.sampling import Sampling
 from swarm.run.steering import steer
 from swarm.web.dashboard import limits
 from swarm.web.dashboard.access import Access

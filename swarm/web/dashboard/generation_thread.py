@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from swarm.engines.protocol import Predictor
 from swarm.errors import SwarmError
+from swarm.inference.generation import Generator, decoder_for
+from swarm.inference.image_prompts import image_in_url, likeliest_classes, question_about
+from swarm.inference.sampling import Sampling
 from swarm.model.layout import Vector
 from swarm.node.live import LiveRun
-from swarm.run.generation import Generator, decoder_for
-from swarm.run.image_prompts import image_in_url, likeliest_classes, question_about
 from swarm.run.run import Run
-from swarm.run.sampling import Sampling
 from swarm.web.dashboard.conversation import Conversation
 
 log = logging.getLogger(__name__)

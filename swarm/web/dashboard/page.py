@@ -11,7 +11,7 @@ from gradio.blocks import Block
 from pydantic import ValidationError
 from starlette.requests import Request
 
-from swarm.run.sampling import Sampling
+from swarm.inference.sampling import Sampling
 from swarm.web.dashboard import limits
 from swarm.web.dashboard.access import Access
 from swarm.web.dashboard.actions import Actions, http_request

@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 from swarm.corpus.chats.calls import read_calls
 from swarm.corpus.documents import Call
+from swarm.inference.decoding import Decoding
+from swarm.inference.sampling import Odds
 from swarm.model.layout import Vector
-from swarm.run.decoding import Decoding
-from swarm.run.sampling import Odds
 from swarm.web.serve.schema import TextRequest
 
 

@@ -16,11 +16,11 @@ from swarm.corpus.documents import Call, Message
 from swarm.corpus.tokenizer.codec import TextCodec
 from swarm.engines.protocol import Compute
 from swarm.errors import SwarmError
-from swarm.run.decoding import Decoding
-from swarm.run.generation import decoder_for
+from swarm.inference.decoding import Decoding
+from swarm.inference.generation import decoder_for
+from swarm.inference.sampling import Sampling
 from swarm.run.models import FixedModel
 from swarm.run.replica import Replica
-from swarm.run.sampling import Sampling
 from swarm.web.serve.batching import Batcher
 from swarm.web.serve.choices import Choice, Tools
 from swarm.web.serve.schema import (
@@ -35,7 +35,7 @@ from swarm.web.serve.schema import (
 
 if TYPE_CHECKING:
     from swarm.corpus.images.chats import ImageTokens
-    from swarm.run.grammars import Grammars, JsonConstraint
+    from swarm.inference.grammars import Grammars, JsonConstraint
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Model(ABC):
             return []
         if len(urls) > MAX_IMAGES:
             raise ApiError(400, f"messages: should have {MAX_IMAGES} images at most.", param="messages")
-        from swarm.run.image_prompts import image_in_url
+        from swarm.inference.image_prompts import image_in_url
 
         try:
             return [image_in_url(url, self.run.architecture) for url in urls]
@@ -157,7 +157,7 @@ class LanguageModel(Model):
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from swarm.run.grammars import Grammars
+        from swarm.inference.grammars import Grammars
 
         stop_tokens = self.run.stop_tokens
         with suppress(SwarmError):  # a template that does not work must not keep completions from having a schema

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from itertools import accumulate
 
 from swarm.corpus.documents import Call
-from swarm.run.sampling import Odds
+from swarm.inference.sampling import Odds
 from swarm.web.serve.batching import Job
 from swarm.web.serve.choices import Piece, Spelling
 from swarm.web.serve.schema import ApiError, TextRequest

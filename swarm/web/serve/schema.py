@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from swarm.corpus.documents import IMAGE
-from swarm.run.sampling import Sampling
+from swarm.inference.sampling import Sampling
 
 MAX_BODY_BYTES, MAX_BODY_WITH_IMAGES = 2**20, 2**25
 MAX_IMAGES = 16

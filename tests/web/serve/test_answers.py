@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from swarm.corpus.tokenizer.codec import TextCodec
-from swarm.run.decoding import Decoding
+from swarm.inference.decoding import Decoding
 from swarm.run.opening import run_at
 from swarm.web.serve.choices import StopFilter
 from swarm.web.serve.schema import MAX_TOKENS

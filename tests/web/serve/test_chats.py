@@ -69,7 +69,7 @@ def test_the_context_and_the_refusals_are_the_pretrained_models_own(tmp_path, mo
     model = save_llama(tmp_path / "llama", chat_template=template, max_position_embeddings=300)
     swarm.init(tmp_path / "run", model=str(model), data=save_chats(tmp_path / "chats.jsonl"))
     shutil.rmtree(model)
-    monkeypatch.setattr("swarm.run.decoding.sample", lambda *_: 50)  # it never ends its turn
+    monkeypatch.setattr("swarm.inference.decoding.sample", lambda *_: 50)  # it never ends its turn
     with served(tmp_path / "run") as client:
         assert client.models.retrieve("run").context_length == 300
         assert client.chat.completions.create(model="run", messages=HELLO).usage.completion_tokens == 300

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import swarm
 from swarm.corpus.chats.templates import CHATML_WITH_TOOLS
 from swarm.corpus.tokenizer.codec import TextCodec
-from swarm.run.decoding import Decoding
+from swarm.inference.decoding import Decoding
 from swarm.run.opening import run_at
 from tests.pretrained import TEMPLATE, save_gpt2, save_llama
 from tests.web.serve.calling import GREEDY, HELLO, QUIET, served
@@ -167,7 +167,7 @@ def test_calls_are_read_in_the_templates_own_form(tmp_path, text_file, monkeypat
 
     def ask(client, written, **options):
         tokens = iter([*codec.encode(written), codec.end_of_text])
-        monkeypatch.setattr("swarm.run.decoding.sample", lambda *_: next(tokens))
+        monkeypatch.setattr("swarm.inference.decoding.sample", lambda *_: next(tokens))
         with client.chat.completions.stream(model="run", messages=HELLO, **options) as stream:
             return stream.get_final_completion().choices[0]
 

@@ -10,12 +10,12 @@ from swarm.corpus.documents import Message
 from swarm.corpus.tokenizer.codec import TextCodec
 from swarm.engines.protocol import DEFAULT_COMPUTE, Compute, Predictor
 from swarm.errors import SwarmError
+from swarm.inference.decoding import PROMPT_TOKENS_AT_ONCE, Decoding
+from swarm.inference.sampling import Sampling
 from swarm.model.layout import Vector
-from swarm.run.decoding import PROMPT_TOKENS_AT_ONCE, Decoding
 from swarm.run.models import FixedModel, open_model
 from swarm.run.opening import Address, device_for, retry
 from swarm.run.run import Run
-from swarm.run.sampling import Sampling
 from swarm.run.scoring import predictor_for
 
 if TYPE_CHECKING:
@@ -135,7 +135,7 @@ def stream_text(
 def _about_images(
     model: FixedModel, prompt: str, sampling: Sampling, compute: Compute, paths: Sequence[Address]
 ) -> Iterator[str]:
-    from swarm.run.image_prompts import image_in_file, likeliest_classes, question_about
+    from swarm.inference.image_prompts import image_in_file, likeliest_classes, question_about
 
     run, weights = model.run, model.head.weights
     images = [image_in_file(path, run.architecture) for path in paths]

@@ -16,11 +16,11 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from swarm.corpus.tokenizer.codec import TextCodec
 from swarm.engines.protocol import Compute, Feed, KvCache
 from swarm.errors import SwarmError, one_line
-from swarm.run.decoding import PROMPT_TOKENS_AT_ONCE, Decoding
-from swarm.run.generation import decoder_for
+from swarm.inference.decoding import PROMPT_TOKENS_AT_ONCE, Decoding
+from swarm.inference.generation import decoder_for
+from swarm.inference.sampling import Odds, Sampling
 from swarm.run.models import FixedModel
 from swarm.run.opening import device_for, retry
-from swarm.run.sampling import Odds, Sampling
 from swarm.system.files import user_path
 
 _BATCH = 8  # texts that are generated together

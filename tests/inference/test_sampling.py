@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import TopPLogitsWarper
 
-from swarm.run.sampling import Sampling, sample
+from swarm.inference.sampling import Sampling, sample
 
 
 @pytest.mark.parametrize(("spread", "top_p"), [(3, 0.5), (3, 0.95), (0.1, 0.3), (1, 1.0), (3, 1e-9)])

@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 
 from swarm.engines.protocol import Feed, KvCache
+from swarm.inference.sampling import Odds, Sampling, penalized, sample
 from swarm.model.layout import Vector
-from swarm.run.sampling import Odds, Sampling, penalized, sample
 
 PROMPT_TOKENS_AT_ONCE = 256  # other texts wait meanwhile
 

@@ -1,46 +1,23 @@
-"""Telling how good a model is: its scores, and what a fine-tune has changed in its answers."""
+"""What a fine-tune has changed in a model's answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from importlib.util import find_spec
+from dataclasses import dataclass
 
 import numpy as np
 
 from swarm.corpus.batches import scoring_batch
 from swarm.corpus.documents import Message
-from swarm.engines.protocol import Compute
 from swarm.errors import SwarmError
-from swarm.run.generation import Generator
-from swarm.run.models import open_model
-from swarm.run.opening import Address
+from swarm.inference.generation import Generator
+from swarm.inference.sampling import Sampling
 from swarm.run.replica import Replica
-from swarm.run.sampling import Sampling
-from swarm.run.scoring import Evaluation, evaluate_model, held_out_rows
+from swarm.run.scoring import held_out_rows
 from swarm.run.snapshots import load_kept
 
 _EXAMPLES, _ROWS_LOOKED_AT, _OPENING_TOKENS = 3, 12, 16
 _GREEDY = Sampling(max_tokens=48, temperature=0)
 _MARK = "7305190"  # stands for a message; a template leaves digits as they are
-
-
-def evaluate(
-    address: Address, round: int | str | None, keys: Mapping[str, object], tasks: Sequence[str], compute: Compute
-) -> Evaluation:
-    """Score a model on the text that `keys` name or else its held-out text, and on the harness's `tasks`."""
-    if tasks and not find_spec("lm_eval"):
-        raise SwarmError("--tasks needs lm-evaluation-harness. Install it with `pip install lm-eval`.")
-    model = open_model(address, round)
-    if not tasks:
-        return evaluate_model(model, keys, compute)
-    if model.run.architecture.vision:
-        raise SwarmError("--tasks scores models of text, and this one reads images. Leave it out.")
-    from swarm.run.harness import run_tasks
-
-    scores = run_tasks(model, tasks, compute)
-    if "data.sources" in keys or model.run.info.held_out:
-        return replace(evaluate_model(model, keys, compute), tasks=scores)
-    return Evaluation(None, None, 0, model.head.record.round, scores)
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,14 @@ from swarm.corpus.progress import show_progress
 from swarm.corpus.tokenizer.codec import TextCodec
 from swarm.engines.protocol import Compute
 from swarm.errors import SwarmError
+from swarm.inference.evaluation import Evaluation
 from swarm.model.examples import Example
 from swarm.model.pixels import whole_image
+from swarm.run.mix import reading_settings
 from swarm.run.models import FixedModel
 from swarm.run.opening import device_for, retry
 from swarm.run.run import Run
-from swarm.run.scoring import Evaluation, held_out_rows, predictor_for, reading_settings
+from swarm.run.scoring import held_out_rows, predictor_for
 
 log = logging.getLogger(__name__)
 

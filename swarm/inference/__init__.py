@@ -1,0 +1,1 @@
+"""Using a model without training it: generating text, and evaluating it."""
