@@ -126,7 +126,7 @@ def _introduction(run: Run, is_adapter: bool) -> str:
     if base is None:
         shape = run.recipe.shape
         return (
-            f"# A {size}-parameter Llama, {MARK}\n\nWidth {shape.hidden_size}, {shape.num_hidden_layers} layers, a "
+            f"# A {size}-parameter Llama, {MARK}\n\nWidth {shape.hidden_size}, depth {shape.num_hidden_layers}, a "
             f"vocabulary of {shape.vocab_size:,} and a context of {seq_len} tokens."
             + (" Each row of a layer's matrices is -1, 0 or 1 times a scale." if model.ternary else "")
         )
