@@ -57,7 +57,7 @@ class Replica:
     def append(self, head: Head, needs: Mapping[str, bytes], retires: Collection[str]) -> bool:
         """Create the next record and adopt its head. False if another record was first."""
         self.confirm()
-        # Lost records may hide later rounds. If every awaited peer sent for this one there are none, which saves listings.
+        # Lost records may hide later rounds. There are none if every awaited peer sent for this one.
         plan, senders = self.head.record.plan, {sender.node_id for sender in head.record.senders.values()}
         if not (plan and len(plan.awaited) > 1 and senders.issuperset(plan.awaited)):
             self.run.check_for_gap(self.head.record.round)
