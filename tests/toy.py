@@ -1,5 +1,6 @@
 """A run with a few hundred weights and no engine: its loss is the distance from a target."""
 
+import itertools
 import secrets
 from contextlib import closing
 
@@ -91,9 +92,9 @@ def send(replica, name="a", **options):
     return update_id
 
 
-def merge(replica, score=score):
+def merge(replica, score=score, seconds=0.0):
     with closing(Inbox(replica.run, Outboxes(replica.run))) as inbox:
-        return merge_round(replica, inbox, inbox.outboxes.arrivals(), score, lambda: 0.0)
+        return merge_round(replica, inbox, inbox.outboxes.arrivals(), score, itertools.count(0.0, seconds).__next__)
 
 
 def kept(arrays, note):

@@ -219,8 +219,9 @@ def codec_for(run: Run, plan: Plan, merge: MergeSettings, sender: Sender) -> Cod
 
 
 def planner_for(run: Run, history: History, senders: Collection[Sender]) -> Planner:
-    """Plan for the active nodes together with these."""
-    return Planner(run, history, [*(each.latest for each in history.active.values()), *senders])
+    """Plan for the active nodes together with these, allowing for a merge as the plan in force does."""
+    merge_seconds = history.newest.merge_seconds if history.newest.plan else 0.0
+    return Planner(run, history, [*(each.latest for each in history.active.values()), *senders], merge_seconds)
 
 
 def own_plan(run: Run, history: History, senders: Collection[Sender]) -> Plan:

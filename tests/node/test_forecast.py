@@ -25,6 +25,15 @@ def test_it_gives_the_time_and_the_traffic_of_the_round_length_shown(tmp_path):
     assert f"{format_bytes(360 * toy.LAYOUT.size * FINEST.bits / 8)} down" in text
 
 
+def test_it_gives_the_long_rounds_that_slow_merging_brings(tmp_path):
+    replica = Replica(toy.create(open_store(tmp_path), train__tokens=360_000))
+    for name in ("me", "peer"):
+        toy.send(replica, name)
+    toy.merge(replica, seconds=9)
+    assert replica.head.record.plan.length == 90
+    assert "a round every 1m 30s" in forecast(replica.run, replica.history, toy.sender("me"))
+
+
 def test_a_second_machine_helps_more_than_a_ninth(tmp_path):
     second, ninth = (int(re.search(r"(\d+)% sooner", said(tmp_path / str(n), n))[1]) for n in (0, 7))
     assert 40 < second < 50 and 3 <= ninth < 11
