@@ -293,11 +293,9 @@ class NodeState:
 
     def _is_in_history(self, saved: _SavedState) -> bool:
         try:
-            record = self._run.read_record(saved.round)
+            record = self._run.find_record(saved.round)
         except DamagedRecord:  # the head was put together without it
             return True
-        if record is None:
-            self._run.confirm()
         return record is not None and record.nonce == saved.nonce
 
     def _has_lost_its_id(self, history: History) -> bool:

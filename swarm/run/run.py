@@ -6,7 +6,7 @@ import math
 import secrets
 import shlex
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ from swarm.stores.address import is_on_hub, whom_to_ask
 from swarm.stores.protocol import Store, StoreUnavailable
 
 Document = TypeVar("Document", bound=BaseModel)
+_Found = TypeVar("_Found")
 
 _LONGEST_INHERITED_CONTEXT = 2048  # each position costs a generator memory
 _CARRIED = (
@@ -106,10 +107,13 @@ class Run:
             raise DamagedRecord(self.store, path, "it belongs to another run or round")
         return record
 
+    def find_record(self, round_number: int) -> Record | None:
+        """Read a record that should exist. None means that the store is there, and lacks it."""
+        return self._read_surely(lambda: self.read_record(round_number))
+
     def require_record(self, round_number: int) -> Record:
-        if record := self.read_record(round_number):
+        if record := self.find_record(round_number):
             return record
-        self.confirm()
         raise DamagedRecord(self.store, paths.record(round_number), "it is missing")
 
     def create_record(self, record: Record, needs: Mapping[str, bytes], retires: Collection[str] = ()) -> bool:
@@ -121,13 +125,20 @@ class Run:
 
     def check_for_gap(self, newest: int) -> None:
         """Raise if the record after round `newest` is lost, as a later record or snapshot shows."""
-        folders = {paths.record(newest + ahead).rpartition("/")[0] for ahead in (1, 2)}
-        later = [number for folder in folders for number in paths.record_numbers(self.store.list(folder))]
-        later += [snapshot.round for snapshot in paths.snapshots(self.store.list(paths.SNAPSHOTS))]
-        if not later:  # a folder that is away lists nothing, and must not pass for the end of the history
-            self.confirm()
-        elif max(later) > newest:
+        if max(self._read_surely(lambda: self._rounds_near(newest)), default=newest) > newest:
             self.require_record(newest + 1)
+
+    def _rounds_near(self, newest: int) -> list[int]:
+        folders = {paths.record(newest + ahead).rpartition("/")[0] for ahead in (1, 2)}
+        found = [number for folder in folders for number in paths.record_numbers(self.store.list(folder))]
+        return found + [snapshot.round for snapshot in paths.snapshots(self.store.list(paths.SNAPSHOTS))]
+
+    def _read_surely(self, read: Callable[[], _Found]) -> _Found:
+        """Read what should be there. A store that is away may look empty, and may be back when it is checked."""
+        if found := read():
+            return found
+        self.confirm()
+        return read()
 
     def confirm(self) -> None:
         """Raise unless the store still holds this run."""
@@ -191,7 +202,7 @@ class Run:
         return val_loss / math.log(2) / per_token if per_token else None
 
     def read_checked(self, path: str, sha256: str, damage: type[Damaged] = Damaged) -> bytes:
-        content = self.store.get(path)
+        content = self._read_surely(lambda: self.store.get(path))
         if content is None or hash_of(content) != sha256:
             self.confirm()
             raise damage(self.store, path, "it is missing" if content is None else "its checksum is wrong")
