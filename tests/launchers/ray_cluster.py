@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from tests.commands import wait_for
 from tests.launchers import ray_head
 from tests.launchers.daemons import addresses_listened_on, daemon, short_folder
-from tests.servers import free_ports
 
 
 @contextmanager
@@ -18,8 +17,8 @@ def ray_cluster(monkeypatch):
         monkeypatch.setenv(name, value)
     without_token = {name: value for name, value in os.environ.items() if name != "HF_TOKEN"}
     with short_folder() as folder:
-        log, ports = folder / "head.txt", map(str, free_ports(len(ray_head.AGENT_PORTS)))
-        command = [sys.executable, "-P", ray_head.__file__, folder, *ports]
+        log = folder / "head.txt"
+        command = [sys.executable, "-P", ray_head.__file__, folder]
         with daemon(command, log, env=without_token | {"HOME": str(folder)}, cwd=folder) as head:
             wait_for(lambda: head.poll() is not None or "\naddress " in log.read_text())
             assert head.poll() is None, log.read_text()

@@ -18,25 +18,25 @@ SETTINGS = {
     "RAY_AUTH_MODE": "disabled",
     "RAY_health_check_failure_threshold": "100",
 }
-# Left to choose these, Ray's agents must do so within seconds, which a busy machine does not allow.
-AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
-def main(folder, *ports):
+def main(folder):
     from ray._private import node, parameter, ray_constants
+
+    from swarm.web.serve.ray_session import agents_ports_chosen
 
     assert not ray_constants.ENABLE_RAY_CLUSTER and node.Node.start_api_server
     node.Node.start_api_server = lambda *_, **__: None
-    settings = parameter.RayParams(
-        num_cpus=2,
-        num_gpus=0,
-        object_store_memory=80 * 2**20,
-        temp_dir=folder,
-        no_monitor=True,
-        include_log_monitor=False,
-        **dict(zip(AGENT_PORTS, map(int, ports), strict=True)),
-    )
-    head = node.Node(settings, head=True, spawn_reaper=False)
+    with agents_ports_chosen():
+        settings = parameter.RayParams(
+            num_cpus=2,
+            num_gpus=0,
+            object_store_memory=80 * 2**20,
+            temp_dir=folder,
+            no_monitor=True,
+            include_log_monitor=False,
+        )
+        head = node.Node(settings, head=True, spawn_reaper=False)
     print("\naddress", head.gcs_address, flush=True)
     threading.Event().wait()
 

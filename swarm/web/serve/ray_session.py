@@ -3,15 +3,16 @@
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import node, ray_constants, utils
+from ray._private import node, parameter, ray_constants, services, utils
 from ray.serve._private import replica
 
 from swarm.errors import SwarmError
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 # The first keeps Ray on loopback. It is meant for systems that cannot form clusters, and works on all.
 _PRIVATE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _OBJECT_STORE_BYTES = 2**28  # only large requests pass through it
+_AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port", "runtime_env_agent_port")
 
 
 @contextmanager
@@ -66,6 +68,7 @@ def _start_privately(cpus: int) -> None:
         mock.patch.dict(os.environ, _PRIVATE),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(node.Node, "start_api_server"),
+        agents_ports_chosen(),
     ):
         try:
             started: Any = ray.init(
@@ -81,3 +84,24 @@ def _start_privately(cpus: int) -> None:
         except Exception as error:
             raise SwarmError(f"Ray cannot start here: {str(error).strip()[:300]}") from error
     log.info("The replicas' logs are in %s.", Path(started["session_dir"], "logs", "serve"))
+
+
+@contextmanager
+def agents_ports_chosen() -> Iterator[None]:
+    """Left to choose their ports, Ray's agents must do so within 15 s, which a busy machine does not allow."""
+    with ExitStack() as held:
+        ports = {
+            name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _AGENT_PORTS
+        }
+    settings, start, untold = parameter.RayParams, services.start_ray_process, "dashboard_agent_listen_port"
+
+    def start_process(command: list[str], process_type: str, *rest: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_RAYLET:  # Ray tells it the other ports
+            command = [*command, f"--undefok={untold}", f"--{untold}={ports[untold]}"]
+        return start(command, process_type, *rest, **options)
+
+    with (
+        mock.patch.object(parameter, "RayParams", lambda **given: settings(**given | ports)),
+        mock.patch.object(services, "start_ray_process", start_process),
+    ):
+        yield

@@ -21,6 +21,7 @@ from tests.servers import free_port
 from tests.web.serve.calling import GREEDY, QUIET, add_round, connect, greedy_text, raw, refusal
 
 pytestmark = QUIET
+LATE_AGENT = "import sys, time; time.sleep(20 * any(each.endswith('dashboard/agent.py') for each in sys.orig_argv))"
 
 
 def count_replicas(client):
@@ -68,7 +69,8 @@ def test_replicas_follow_the_load_and_the_run_and_outlast_a_kill(store, cli, tmp
     store, port = shutil.copytree(store, tmp_path / "micro"), free_port()
     with short_folder() as folder:
         env = {"RAY_ADDRESS": "local", "RAY_TMPDIR": str(folder), "SWARM_API_KEY": "sesame"}
-        command = cli.start("serve", store, "--replicas=1-2", "--port", port, env=env)
+        (tmp_path / "sitecustomize.py").write_text(LATE_AGENT)  # as on a busy machine
+        command = cli.start("serve", store, "--replicas=1-2", "--port", port, env=env | {"PYTHONPATH": str(tmp_path)})
         command.until_it_says("Serving micro")
         client, texts = connect(f"http://127.0.0.1:{port}/v1", "sesame"), {}
         assert count_replicas(client) == 1 and addresses_listened_on(command) == {"127.0.0.1"}
@@ -94,6 +96,7 @@ def test_replicas_follow_the_load_and_the_run_and_outlast_a_kill(store, cli, tmp
         assert seen.pop("replica_lost while streaming: True", 0) <= 3 and set(seen) == set(texts.items())
         wait_for(lambda: count_replicas(client) == 1)
         assert client.completions.create(**GREEDY).choices[0].text == greedy_text(store)
+        assert addresses_listened_on(command) == {"127.0.0.1"}
         children = command.children(recursive=True)
         command.terminate()
         command.finish()
