@@ -161,7 +161,11 @@ class _Merge:
         if not updates:
             return None
         mu = self._momentum(updates)
-        if candidate := self._attempt(updates, mu) or (self._attempt(updates, 0.0) if mu else None):
+        candidate = self._attempt(updates, mu)
+        # No later round would make up for an overshoot in the last.
+        if mu and (not candidate or (self._run.info.held_out and self._spends_the_budget(updates))):
+            candidate = _best([candidate, self._attempt(updates, 0.0)])
+        if candidate:
             return candidate
         # By sender, since a sender's second update builds on its first. Senders that are sound one by one can still
         # have drifted too far apart to average, so the one with most steps goes first, and guests last.
@@ -179,8 +183,7 @@ class _Merge:
         """
         if not self._may_repeat_others(own):
             return None
-        attempts = (self._attempt([*before, *(replace(each, scale=scale) for each in own)], 0.0) for scale in _SHORTER)
-        return min(filter(None, attempts), key=lambda candidate: candidate.loss or 0.0, default=None)
+        return _best(self._attempt([*before, *(replace(each, scale=by) for each in own)], 0.0) for by in _SHORTER)
 
     def _may_repeat_others(self, own: Sequence[Update]) -> bool:
         """Whether others' work was merged while this was done, and the sender's own losses show no divergence."""
@@ -310,9 +313,12 @@ class _Merge:
         return FINEST if is_long else CODECS[plan.step_codec]
 
     def _ends_the_work(self, updates: Sequence[Update]) -> bool:
-        record, are_leaving = self._head.record, all(update.header.sender.leaving for update in updates)
-        tokens = record.tokens + steps_of(updates) * self._run.recipe.train.batch_tokens
-        return record.state != "running" or tokens >= record.settings.tokens or are_leaving
+        are_leaving = all(update.header.sender.leaving for update in updates)
+        return self._head.record.state != "running" or self._spends_the_budget(updates) or are_leaving
+
+    def _spends_the_budget(self, updates: Sequence[Update]) -> bool:
+        record = self._head.record
+        return record.tokens + steps_of(updates) * self._run.recipe.train.batch_tokens >= record.settings.tokens
 
     def _momentum(self, updates: Sequence[Update]) -> float:
         if self._run.has_statistics and self._ends_the_work(updates):
@@ -321,6 +327,10 @@ class _Merge:
         steps = [count for workers in by_worker for count in workers.values()]
         record = self._head.record
         return outer_momentum(steps, record.settings.merge.momentum, is_planned=bool(record.plan)) if steps else 0.0
+
+
+def _best(candidates: Iterable[_Candidate | None]) -> _Candidate | None:
+    return min(filter(None, candidates), key=lambda candidate: candidate.loss or 0.0, default=None)
 
 
 def _is_backdated(history: History, update: Update) -> bool:

@@ -110,7 +110,8 @@ def test_keys_that_are_off_are_not_stored_so_that_older_nodes_can_join(off):
 
 
 def test_two_workers_train_a_ternary_model_that_transformers_loads(tmp_path, text_file):
-    status = swarm.train(tmp_path / "run", data=text_file, tokens="60K", settings=TERNARY, workers=2)
+    settings = TERNARY | {"merge.momentum": 0}  # it has two rounds
+    status = swarm.train(tmp_path / "run", data=text_file, tokens="60K", settings=settings, workers=2)
     assert status.val_loss < status.rounds[0].val_loss / 3
     for folder in (tmp_path / "run", swarm.export(tmp_path / "run", tmp_path / "out")):
         assert_agrees(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "run")

@@ -118,6 +118,18 @@ def test_a_jump_that_momentum_causes_is_retried_without_it(replica):
     assert (record.mu, record.val_loss, record.steps) == (0, 1.5, 20)
 
 
+@pytest.mark.parametrize(
+    ("steps_left", "without", "expected"), [(20, 1.0, (0, 1.0)), (20, 1.02, (0.4, 1.01)), (21, 1.0, (0.4, 1.01))]
+)
+def test_only_the_last_round_drops_momentum_that_scores_worse(folder, steps_left, without, expected):
+    replica = Replica(toy.create(open_store(folder), train__tokens=steps_left * toy.STEP_TOKENS))
+    for name in "ab":
+        toy.send(replica, name)
+    losses = iter([1.01, without])
+    record = toy.merge(replica, lambda _: next(losses))
+    assert (record.mu, record.val_loss) == expected
+
+
 def test_of_senders_that_cannot_be_averaged_the_one_with_most_steps_is_kept_whole(replica):
     start = replica.head.weights
     kept = {toy.send(replica, "a", delta=constant(0.5)) for _ in range(2)}
