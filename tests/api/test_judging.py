@@ -83,6 +83,7 @@ def test_a_fine_tune_ends_with_held_out_prompts_before_and_after(llama, tmp_path
     assert "What colour" not in card
 
 
+@pytest.mark.slow
 def test_runs_are_shown_side_by_side_in_a_table_and_on_a_page(trained, tmp_path, cli):
     twin, other = shutil.copytree(trained, tmp_path / "<b>twin"), tmp_path / "other"
     swarm.init(other, data=save_chats(tmp_path / "chats.jsonl"), settings=MICRO)

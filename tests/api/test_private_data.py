@@ -143,6 +143,7 @@ def unlike_texts(tmp_path):
     return {"easy": save_text(tmp_path / "easy.txt"), "hard": tmp_path / "noise.txt"}
 
 
+@pytest.mark.slow
 def test_a_node_reports_the_heads_loss_on_its_own_text(tmp_path, local, unlike_texts, cli):
     store = tmp_path / "run"
     swarm.train(store, data=unlike_texts["easy"], tokens="50K", settings=local, workers=1, name="easy")
@@ -158,6 +159,7 @@ def test_a_node_reports_the_heads_loss_on_its_own_text(tmp_path, local, unlike_t
     assert f"{reported:.3f}" in shown
 
 
+@pytest.mark.slow
 def test_nodes_with_unlike_texts_do_not_refuse_each_other(tmp_path, local, unlike_texts):
     store = tmp_path / "run"
     swarm.init(store, tokens="1B", settings=local | {"merge.round_seconds": 1})

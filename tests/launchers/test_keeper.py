@@ -45,6 +45,7 @@ def test_only_what_is_absent_or_of_the_wrong_version_is_missing():
     assert install.missing(wanted) == ["numpy<1", "nothing-by-this-name"]
 
 
+@pytest.mark.slow
 def test_a_node_that_someone_else_signals_hands_in_its_work_and_does_not_count_as_finished(order, tmp_path):
     keeper = keeper_of(replace(order, seconds=3600))
     with ThreadPoolExecutor() as pool:

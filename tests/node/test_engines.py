@@ -15,6 +15,7 @@ def senders(store):
     return [{update.node for update in summary.updates if update.accepted} for summary in swarm.status(store).rounds]
 
 
+@pytest.mark.slow
 def test_nodes_of_different_precisions_and_threads_share_one_run(cli, tmp_path, text_file):
     store, work = tmp_path / "run", tmp_path / "work"
     start = swarm.init(store, data=text_file, tokens="1B", settings=MICRO | {"merge.every_steps": 50})

@@ -21,6 +21,7 @@ def update_ids(store):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_dead_or_hung_worker_is_restarted_and_rounds_go_on(make_run, start_node, monkeypatch, number):
     if number == signal.SIGSTOP:
         monkeypatch.setattr(worker_process, "HANG_SECONDS", 5.0)
@@ -182,6 +183,7 @@ def test_a_finished_run_leaves_nothing_large_and_goes_on_where_it_stopped_readin
 
 
 @pytest.mark.parametrize("delay", [0, 0.2], ids=["prompt", "the last call crosses a worker's own send"])
+@pytest.mark.slow
 def test_rounds_stops_after_exactly_that_many(make_run, monkeypatch, delay):
     def decode_sends_late(line, decode=messages.decode):
         message = decode(line)

@@ -104,6 +104,7 @@ def test_three_nodes_outlast_a_kill_a_late_join_and_a_long_outage(hub, cli, tmp_
     assert not [text for text in [*stored, *local, *map(str.encode, outputs)] if hub.token.encode() in text]
 
 
+@pytest.mark.slow
 def test_the_commits_of_a_real_node_stay_under_the_hubs_hourly_limit_at_the_usual_schedule(hub, text_file):
     swarm.init(hub.address, data=text_file, tokens="1T", settings=MICRO | QUICK | {"merge.min_seconds": 0.5})
     before = hub.commits
@@ -111,6 +112,7 @@ def test_the_commits_of_a_real_node_stay_under_the_hubs_hourly_limit_at_the_usua
     assert (hub.commits - before) / (status.round * usual_round_seconds(hub.address, 1) / 3600) < 128
 
 
+@pytest.mark.slow
 def test_the_root_of_a_hub_run_is_a_private_model_repo_with_a_card(hub, text_file):
     swarm.train(hub.address, data=text_file, settings=MICRO | QUICK, workers=1, rounds=2, name="laptop")
     assert hub.repo("me/run").private

@@ -19,6 +19,7 @@ from tests.commands import MICRO
 SETTINGS = MICRO | {"merge.round_seconds": 0.2}
 
 
+@pytest.mark.slow
 def test_tensorboard_and_a_table_have_the_rounds_that_status_has_also_after_a_restart(tmp_path, text_file, trained):
     track, began = [f"csv:{tmp_path}/a b.csv", f" TensorBoard:{tmp_path}/board"], time.time()
     swarm.join(shutil.copytree(trained, tmp_path / "other"), track=track[0])

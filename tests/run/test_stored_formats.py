@@ -95,6 +95,7 @@ def test_a_format_2_run_goes_on_from_its_checkpoints(second):
     assert "an optimizer 19261 steps old" in node.workers()[0].log
 
 
+@pytest.mark.slow
 def test_a_format_2_run_on_images_opens_whole_and_goes_on(tmp_path):
     store = copy_of("format-2-images", tmp_path)
     status = swarm.status(store)

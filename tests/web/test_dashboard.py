@@ -167,6 +167,7 @@ def test_the_node_forgets_earlier_visits_and_a_forgotten_page_still_works(dashbo
     assert remembered() - before <= 3
 
 
+@pytest.mark.slow
 def test_a_watched_run_is_followed_through_an_outage(dashboard, idle_store, monkeypatch):
     def unavailable(_):
         raise StoreUnavailable("It is down.")

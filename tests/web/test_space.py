@@ -110,6 +110,7 @@ def test_with_no_store_it_trains_a_demo_and_on_zero_gpu_merges_a_boost_while_its
     assert "GPU functions at launch: 1" in app.log.read_text()
 
 
+@pytest.mark.slow
 def test_a_failure_to_start_shows_on_the_page_without_the_token(start, tmp_path):
     app = start(SWARM_STORE=tmp_path / TOKEN, HF_TOKEN=TOKEN, SPACE_ID="owner/node")
     assert TOKEN not in app.shows("No run in")
@@ -142,6 +143,7 @@ def test_sigterm_hands_in_the_work_and_a_restart_with_an_empty_disk_goes_on_from
     second.stop()
 
 
+@pytest.mark.slow
 def test_after_the_end_it_follows_and_trains_again_when_the_run_goes_on(keeper, idle_store):
     def tokens_at_the_end():
         live = source.live
@@ -200,6 +202,7 @@ def test_a_bad_setting_is_named(keeper, monkeypatch, name, value):
     assert name in wait_for(lambda: source.failure)
 
 
+@pytest.mark.slow
 def test_a_new_run_in_the_store_of_a_finished_one_is_joined(tmp_path, trained, text_file, monkeypatch):
     store = shutil.copytree(trained, tmp_path / "run")
     monkeypatch.setenv("SWARM_STORE", str(store))
