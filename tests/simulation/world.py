@@ -304,7 +304,8 @@ class World:
             with suppress(StoreUnavailable, NoRun, NotKept):
                 run = open_run(Client(self.backend, may_crash=False))
                 with suppress(DamagedRecord):
-                    return Replica(run)
+                    Replica(run)
+                    return Replica(open_run(Inspector(self.backend)))  # a stale listing may have hidden the damage
                 roll_back_past_damage(run, max(kept_rounds(run), default=0))
                 self.backend.faults["rollback past damage"] += 1
                 with suppress(DamagedRecord):
