@@ -14,6 +14,7 @@ from swarm.corpus.chats.templates import CHATML, ChatTemplate, TemplateLimit
 from swarm.corpus.documents import Call, Chat, Message
 from swarm.corpus.prepare import prepare_corpus
 from swarm.corpus.tokenizer.codec import TextCodec
+from swarm.corpus.tokenizer.literal import SECRET
 from swarm.errors import SwarmError
 from swarm.recipe.schema import DataSettings
 from tests.corpus.files import json_lines, scored_texts, write
@@ -98,6 +99,14 @@ def test_an_answer_that_the_template_empties_is_not_scored(specs):
     assert scored(specs["ours"], chatml(answer="m.content if loop.last else ''")) == (["Two." + END], ["answer"])
     with pytest.raises(SwarmError, match=r"line 1: .*leaves out the answers"):
         scored(specs["ours"], chatml(answer="''"))
+
+
+@pytest.mark.parametrize("word", ["x", SECRET[-3:]], ids=["a letter", "the random part"])
+def test_what_the_template_drops_is_not_found_in_a_token_s_alias(specs, word):
+    answer, call = Message("assistant", word), Message("assistant", "", calls=(Call(word, {}),))
+    assert scored(specs["ours"], chatml(answer="m.content | length"), [TURNS[1], answer])[1] == ["answer"]
+    with pytest.raises(SwarmError, match="leaves out tool calls"):
+        scored(specs["ours"], chatml(), [TURNS[1], call])
 
 
 def test_answers_in_a_row_and_after_an_empty_question_are_each_found(specs):

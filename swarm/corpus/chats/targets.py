@@ -108,7 +108,7 @@ class Targets:
         if message.is_target:
             if thought < 0 and _reasoning(message).strip():
                 self.losses.append("reasoning")
-            if start is None or answer not in self.text[start:end]:
+            if start is None or answer not in _blank_aliases(self.text[start:end]):
                 self.losses.append("answer")
         return None if start is None else (start, end)
 
@@ -214,8 +214,14 @@ def _reasoning(message: Message) -> str:
 
 
 def _after_all(names: Sequence[str], text: str, start: int, limit: int) -> int | None:
+    part, end = _blank_aliases(text[start : max(0, limit)]), 0
     for name in names:
-        if (start := text.find(name, start, max(0, limit))) < 0:
+        if (end := part.find(name, end)) < 0:
             return None
-        start += len(name)
-    return start
+        end += len(name)
+    return start + end
+
+
+def _blank_aliases(text: str) -> str:
+    """Hide the aliases from a search, keeping every place. Their random letters can spell a word, such as "add"."""
+    return ALIAS.sub(lambda found: "\0" * len(found[0]), text)
