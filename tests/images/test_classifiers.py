@@ -13,7 +13,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, pi
 import swarm
 from swarm.corpus.batches import scoring_batch
 from swarm.engines.choice import make_engine
-from swarm.engines.protocol import Interrupted
+from swarm.engines.protocol import Compute, Interrupted
 from swarm.run.base import frozen_weights
 from swarm.run.opening import open_replica, run_at
 from swarm.run.scoring import held_out_rows
@@ -32,7 +32,8 @@ def their_scores(model, processor, photos):
 def engine_for(store):
     replica = open_replica(store)
     run = replica.run
-    engine = make_engine(run.architecture, run.recipe.optimizer, 8, 6, frozen=frozen_weights(run))
+    compute = Compute(precision="fp32")  # as the reference is. A CPU with fast bf16 would choose that.
+    engine = make_engine(run.architecture, run.recipe.optimizer, 8, 6, frozen=frozen_weights(run), compute=compute)
     engine.set_weights(replica.head.weights)
     return engine, scoring_batch(held_out_rows(run), 8), run
 
