@@ -30,6 +30,8 @@ _USUAL_LINK, _LOCAL_LINK = (2_500_000, 12_500_000), (10**9, 10**9)  # bytes a se
 _GOOD_DELAY, _LONGEST_DELAY = 0.15, 1 / 3
 _MOST_TRAFFIC = 1.75e9 / 3600  # bytes a second of each node, without snapshots
 _FEWEST_STEPS, _ENOUGH_ROUNDS, _QUICK_ENOUGH = 8, 200, 60.0
+# With fewer rounds the nodes drift too far apart to average, so merging may then take this share of their time.
+_FEWEST_ROUNDS, _SHORT_RUN_MERGING_SHARE = 8, 0.25
 _SECONDS_PER_PARAMETER = 5e-7  # of a round, so that coding and saving weights stay a small part of it
 _ROUNDS_TO_HALVE_PACE = 1000  # a repo slows after a few thousand commits
 _QUICKEST_ROUND = 0.5  # seconds: polling and merging take about that, however small the model
@@ -65,6 +67,8 @@ class Planner:
             [*writers, statistics.median_low(guests) if guests and (guests[2:] or not any(writers)) else 0.0]
         )
         self._step_seconds = run.recipe.train.batch_tokens / self._fastest if self._fastest else math.inf
+        self._speed = sum(each.tokens_per_second for each in self._senders)
+        self._duration = self._record.settings.tokens / self._speed if self._speed else math.inf
         self.length = max(self._wanted(), self.shortest(), _QUICKEST_ROUND)
         self._mergers = self._quick_mergers()
         self.codecs = self._choose_codecs()
@@ -76,17 +80,17 @@ class Planner:
         merge, run = self._merge, self._run
         if merge.round_seconds is not None:
             return max(merge.round_seconds, merge.min_seconds or 0.0)
-        affordable = self._merge_seconds / (MERGING_SHARE * self._nodes)
+        cost = self._merge_seconds / self._nodes  # they take turns
+        affordable = min(cost / MERGING_SHARE, max(self._duration / _FEWEST_ROUNDS, cost / _SHORT_RUN_MERGING_SHARE))
         if merge.min_seconds is not None:
             return max(merge.min_seconds, affordable)
         return max(store_limit(self._run, self._record, self._senders), affordable, run.size * _SECONDS_PER_PARAMETER)
 
     def leave_a_last_stretch(self, tokens: int) -> None:
         """Time the round so that the run's last one is short, but long enough to measure batch norms on its head."""
-        speed = sum(each.tokens_per_second for each in self._senders)
-        if not (self._run.has_statistics and speed) or self._merge.round_seconds is not None:
+        if not (self._run.has_statistics and self._speed) or self._merge.round_seconds is not None:
             return
-        left, last = (self._record.settings.tokens - tokens) / speed, _STEPS_TO_MEASURE * self._step_seconds
+        left, last = (self._record.settings.tokens - tokens) / self._speed, _STEPS_TO_MEASURE * self._step_seconds
         if self.length > left - 1.5 * last:
             shortest = max(last / 2, store_limit(self._run, self._record, self._senders), _QUICKEST_ROUND)
             self.length = left - last if left - last >= shortest else max(self.length, 2 * left)
@@ -140,10 +144,9 @@ class Planner:
         return Traffic(up / self.length, down / self.length)
 
     def _wanted(self) -> float:
-        merge, speed = self._merge, sum(each.tokens_per_second for each in self._senders)
+        merge, duration = self._merge, self._duration
         if merge.round_seconds is not None:
             return merge.round_seconds
-        duration = self._record.settings.tokens / speed if speed else math.inf
         limit = min(merge.every_steps * self._step_seconds, duration / merge.min_rounds, merge.max_minutes * 60)
         if self._run.format == 1 or self._nodes == 1 or _has_own_limits(merge):
             return limit

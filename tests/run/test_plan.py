@@ -2,7 +2,7 @@
 
 import pytest
 
-from swarm.run.plan import codec_for, planner_for
+from swarm.run.plan import Planner, codec_for, planner_for
 from swarm.run.replica import Replica
 from swarm.run.run import Run
 from swarm.stores import open_store
@@ -70,3 +70,10 @@ def test_recipe_keys_override_the_choice(plan_for):
 
 def test_a_users_own_limits_may_make_rounds_longer(plan_for):
     assert plan_for(8, merge__every_steps=100, merge__min_rounds=2)[0].length == 100 * STEP
+
+
+@pytest.mark.parametrize(("duration", "seconds"), [(3600, 40), (160, 20), (40, 8)])
+def test_a_short_run_spends_more_of_its_time_on_merging_to_get_enough_rounds(folder, duration, seconds):
+    replica = Replica(toy.create(open_store(folder), train__tokens=2 * duration * 10 * toy.STEP_TOKENS))
+    senders = [toy.sender(name, speed=10 * toy.STEP_TOKENS) for name in "ab"]
+    assert Planner(replica.run, replica.history, senders, merge_seconds=4).length == seconds
