@@ -80,7 +80,7 @@ def zero_gpu_page(idle_store, monkeypatch):
 
 @pytest.fixture
 def idle_store(trained_once, tmp_path):
-    """A run with a round or two behind it, and no node."""
+    """A run with a round or two behind it, and no node. On a busy machine it may have only a few steps."""
     return shutil.copytree(trained_once, tmp_path / "run")
 
 

@@ -46,7 +46,7 @@ def test_each_reply_on_the_page_says_what_happened(dashboard, idle_store):
             assert (english if language == "en" else chinese) in reply
             assert (after.state, after.round) == (state, before.round + (state != before.state))
         assert f"<code>swarm join {shown}</code>" in reply
-    swarm.configure(store, {"train.tokens": 1000})
+    swarm.configure(store, {"train.tokens": 256})
     for control in ("pause", "resume"):
         reply = call(url, control, "", accept_language="zh")[0]
         assert "预算已用完" in reply and f"<code>swarm set {shown} train.tokens=...</code>" in reply
@@ -57,7 +57,7 @@ def test_no_larger_budget_is_suggested_once_the_loss_has_risen(dashboard, idle_s
     for loss in (1.0, 1.1):
         toy.send(replica, delta=0 * replica.head.weights)
         toy.merge(replica, lambda _, loss=loss: loss)
-    swarm.configure(idle_store, {"train.tokens": 1000})
+    swarm.configure(idle_store, {"train.tokens": 256})
     reply = call(dashboard(still(idle_store)), "resume", "")[0]
     assert f"risen since round {replica.head.record.round - 1}," in reply and "train.tokens" not in reply
 
@@ -67,8 +67,8 @@ def test_each_command_says_what_happened(idle_store):
     for (control, state, *_), reply in zip(STEPS, replies, strict=True):
         output = command(control, idle_store)
         assert f"the run is {state}" in output and reply in output
-    assert "train.tokens = 1000." in command("set", idle_store, "train.tokens=1000")
-    assert "nothing changed" in command("set", idle_store, "train.tokens=1000")
+    assert "train.tokens = 256." in command("set", idle_store, "train.tokens=256")
+    assert "nothing changed" in command("set", idle_store, "train.tokens=256")
     assert "finished already" in command("stop", idle_store)
     for control in (swarm.pause, swarm.resume):
         with pytest.raises(swarm.SwarmError) as refusal:

@@ -78,7 +78,7 @@ def test_on_loopback_only_the_page_itself_may_steer(dashboard, idle_store):
 
 def test_a_control_that_cannot_work_says_why(dashboard, idle_store):
     url = dashboard(still(idle_store))
-    swarm.configure(idle_store, {"train.tokens": 1000})
+    swarm.configure(idle_store, {"train.tokens": 256})
     assert "reached its budget" in call(url, "resume", "")[0]
     assert "No node had anything to merge" in call(url, "merge", "")[0]
 
