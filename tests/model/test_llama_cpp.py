@@ -15,6 +15,8 @@ from transformers import AutoTokenizer, GemmaTokenizer, PreTrainedTokenizerFast,
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import swarm
+from swarm.engines.choice import make_engine
+from swarm.engines.protocol import Compute
 from swarm.inference.generation import Generator
 from swarm.inference.sampling import Sampling
 from swarm.run.opening import run_at
@@ -117,9 +119,23 @@ def test_llama_cpp_reads_and_writes_the_tokens_that_we_do(server_program, tmp_pa
     assert theirs["tokens"] == ours
 
 
+def train_repeatably(store, steps):
+    """Add a round without a node, whose rounds and rates follow the clock and so give other weights each time."""
+    replica = Replica(run := run_at(store))
+    engine = make_engine(run.architecture, run.recipe.optimizer, 64, 4, compute=Compute(precision="fp32"))
+    engine.set_weights(replica.head.weights)
+    tokens = np.array(Generator(run).codec.encode(sentences(2000))[: steps * 4 * 65], np.int32)
+    for rows in tokens.reshape(steps, 4, 65):
+        loss = engine.step(rows[:, :-1].copy(), rows[:, 1:].copy(), run.recipe.train.lr)
+    assert loss < 2  # so that the probabilities are far from even
+    toy.send(replica, delta=engine.get_weights() - replica.head.weights)
+    toy.merge(replica, score=lambda _: loss)
+
+
 def test_llama_cpp_gives_our_probabilities_from_a_ternary_export(server_program, tmp_path, text_file):
     store, settings = tmp_path / "run", {"model.num_hidden_layers": 1, "train.batch_tokens": 256, "train.seq_len": 64}
-    swarm.train(store, recipe="ternary", data=text_file, tokens="20K", settings=settings, workers=1)
+    swarm.init(store, recipe="ternary", data=text_file, settings=settings)
+    train_repeatably(store, steps=40)
     path = swarm.export(store, tmp_path / "out", format="gguf")
     assert {t.tensor_type.name for t in GGUFReader(path).tensors if t.name.endswith("_up.weight")} == {"TQ2_0"}
     replica = Replica(run_at(store))
