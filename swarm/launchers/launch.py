@@ -115,6 +115,8 @@ def plan_launch(kind: str, store: Address, options: LaunchOptions) -> tuple[Run,
             log.info("Each Job stops after %s, unless --for says otherwise.", format_duration(hf_job.DEFAULT_SECONDS))
             options = replace(options, node={**options.node, "duration": hf_job.DEFAULT_SECONDS})
     join = join_options(kind, options)
+    if "--device=cpu" in join.flags and (options.gpu_count or has_gpu(options.hardware)):
+        log.warning("Each node is given a GPU, which --device cpu leaves idle.")
     run, history = run_with_work(store)
     if history.newest.state == "paused":
         log.warning("The run is paused, so the nodes will train nothing until `swarm resume`.")

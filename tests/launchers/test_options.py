@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import swarm
 from swarm.cli.main import app
 from swarm.launchers import roster, slurm
+from swarm.launchers.launch import plan_launch
 from swarm.launchers.options import LaunchOptions, join_options
 from swarm.stores import open_store
 from tests.launchers.nodes import states
@@ -66,6 +67,13 @@ def test_a_mistake_is_refused_before_anything_is_started(folder_store, calls, ki
     with pytest.raises(swarm.SwarmError, match=cause):
         swarm.launch(kind, folder_store, **options)
     assert not calls() and not open_store(folder_store).list("launched")
+
+
+@pytest.mark.parametrize("kind", ["slurm", "ray"])
+@pytest.mark.parametrize(("gpus", "device", "is_idle"), [(1, "CPU", True), (1, "auto", False), (0, "cpu", False)])
+def test_a_gpu_that_is_booked_and_left_idle_gets_a_warning(folder_store, caplog, kind, gpus, device, is_idle):
+    plan_launch(kind, folder_store, LaunchOptions.from_arguments({"gpus": gpus, "device": device}))
+    assert ("--device cpu leaves idle" in caplog.text) == is_idle
 
 
 def test_a_run_that_is_over_gets_no_nodes(folder_store, calls):
