@@ -125,6 +125,7 @@ def merge_round(
         outcome = _refused_round_fields(head.record, verdicts)
     if guests := screening.guests if screening else head.record.guests:
         excused = [each.header.id for each in updates if each.header.id in late and not _is_backdated(history, each)]
+        excused += screening.excused(chosen.loss) if screening and chosen else []
         outcome["guests"] = after_verdicts(guests, verdicts, excused, head.record.round)
     seconds, tokens = clock() - started, head.record.tokens + steps_of(accepted) * run.recipe.train.batch_tokens
     record = successor(

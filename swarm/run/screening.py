@@ -30,6 +30,7 @@ _LONGEST, _FAR_TOO_LONG, _FAR_TOO_MANY = 1.5, 20, 8  # times the usual
 _SIGNATURE_BITS, _BITS_APART_IN_A_COPY = 128, 6
 # A whole update often raises the loss, since only the mean of many cancels their noise. A tenth shows its direction.
 _PROBE = 0.1
+_SHORTEST_PROBE = 0.02  # of that, below which rounding would hide the gain
 _NEW, _TRUSTED, _LEAST = 0.4, 0.6, 0.2  # standings
 _QUICKEST_CHANGE = 0.6
 _SPOT_CHECKS = 2  # of trusted senders in a round, which also show what an honest update gains
@@ -59,6 +60,14 @@ class Screening:
         if draw and any(update.guest for update in self._usable()):
             (self._refuse_harmful if self._run.recipe.data.local else self._refuse_unhelpful)(draw())
         self.updates = [_without_steps(each) if each.header.id in self.copies else each for each in self.updates]
+
+    def excused(self, loss: float | None) -> list[str]:
+        """List the updates that did not help, unless the merge without them, which scored `loss`, reached a new low.
+
+        Once the model has learnt what it can, honest updates often fail to help too.
+        """
+        is_learning = loss is None or loss < min(summary.val_loss for summary in self._history.rounds[-MAX_AGE:])
+        return [] if is_learning else [name for name, reason in self.reasons.items() if reason == NO_HELP]
 
     def _usable(self) -> list[Update]:
         usable = self._lengths.keys() - self.reasons.keys() - self.copies
@@ -128,18 +137,22 @@ class Screening:
         trusted = [node_id for node_id in nodes if self._standing(node_id) >= _TRUSTED]
         spot_checked = _dice.sample(trusted, min(len(trusted), _SPOT_CHECKS))
         checked = [*(node_id for node_id in nodes if node_id not in trusted), *spot_checked]
+        helpful = set()  # in this round, whatever their standing
         if self.guests.keys() & checked:
+            shares = {name: min(1.0, max(1, work_of(nodes[name])) / self.claims.usual_steps) for name in checked}
             before, gains = losses(self._head.weights), {}
             for name in checked:
-                moved = self._moved(nodes[name], _PROBE * (self._usual_length or self._length(nodes[name])))
+                # A few steps would overshoot if stretched to the usual length, so their gain is extrapolated.
+                part = max(_SHORTEST_PROBE, shares[name])
+                moved = self._moved(nodes[name], part * _PROBE * (self._usual_length or self._length(nodes[name])))
                 # Or one absurd update would set what a typical gain is.
-                gains[name] = np.clip(np.nan_to_num(before - losses(moved), nan=-1), -1, 1)
+                gains[name] = np.clip(np.nan_to_num((before - losses(moved)) / part, nan=-1), -1, 1)
                 del moved
             # Fewer steps point the right way less clearly.
-            shares = {name: min(1.0, max(1, work_of(nodes[name])) / self.claims.usual_steps) for name in checked}
             means = {name: float(gains[name].mean()) / math.sqrt(shares[name]) for name in checked}
-            compared = [means[name] for name in (spot_checked if spot_checked[1:] else checked)]
-            typical = statistics.median(map(abs, compared)) if compared[2:] or max(compared) <= 0 else max(compared)
+            compared = spot_checked if spot_checked[1:] else checked
+            best = max(means[name] * shares[name] for name in compared)  # a few steps cannot set the measure
+            typical = statistics.median(abs(means[name]) for name in compared) if compared[2:] or best <= 0 else best
             variance = statistics.median_low(float(each.var(ddof=1)) / each.size for each in gains.values())
             # Where even the typical gain is lost in the sample's noise, this round says little about anyone.
             clarity = min(1.0, max(0.0, (typical**2 / (variance + 1e-30) - 0.5) / 3))
@@ -147,8 +160,10 @@ class Screening:
                 share_of_typical, standing = min(2.0, max(-2.0, means[name] / (typical + 1e-30))), self._standing(name)
                 standing += _QUICKEST_CHANGE * clarity * shares[name] * (share_of_typical - standing)
                 self.guests[name] = self.guests[name].model_copy(update={"standing": round(standing, 3)})
+                if clarity * share_of_typical >= _TRUSTED:
+                    helpful.add(name)
         for update in self._usable():
-            if update.guest and self._standing(update.guest) < _LEAST:
+            if update.guest and update.guest not in helpful and self._standing(update.guest) < _LEAST:
                 self.reasons[update.header.id] = NO_HELP
 
     def _refuse_harmful(self, losses: Callable[[Vector], NDArray[np.float64]]) -> None:
@@ -182,7 +197,7 @@ class Screening:
 def after_verdicts(
     guests: dict[str, Guest], verdicts: Collection[Verdict], excused: Collection[str], round_number: int
 ) -> dict[str, Guest]:
-    """Count each guest's failures, and remove one that keeps failing. `excused` are the ids of late updates."""
+    """Count each guest's failures, and remove one that keeps failing. `excused` updates do not count."""
     guests = dict(guests)
     for node_id, guest in guests.items():
         own = [each for each in verdicts if paths.is_from(node_id, each.id) and each.id not in excused]

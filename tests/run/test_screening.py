@@ -102,6 +102,37 @@ def test_a_guest_that_does_not_help_is_refused_and_then_removed(club, kind):
     assert verdicts(club.merge(), "eve")[0].accepted
 
 
+def test_a_guest_is_not_removed_for_failing_to_help_where_nobody_can(club):
+    toy.send(club.replica, delta=toy.TARGET - club.replica.head.weights, steps={"w": 10})
+    club.merge([])
+    refusals = 0
+    for _ in range(3 * MOST_FAILURES):
+        toy.send(club.replica, delta=club.noise(), steps={"w": 10})
+        club.send("eve", club.noise())
+        refusals += verdicts(club.merge([]), "eve")[0].reason == NO_HELP
+    assert refusals > MOST_FAILURES and club.id_of("eve") in club.replica.head.record.admitted
+
+
+def test_the_few_good_steps_that_follow_a_refusal_are_accepted(club):
+    club.send("eve", -club.honest_delta())
+    assert not verdicts(club.merge(), "eve")[0].accepted
+    club.send("eve", club.honest_delta() / 10, steps=1)
+    record = club.merge()
+    assert verdicts(record, "eve")[0].accepted and record.guests[club.id_of("eve")].standing < 0.2
+
+
+def test_a_few_steps_are_not_judged_at_a_length_that_would_overshoot(club):
+    way = toy.TARGET - club.replica.head.weights
+    toy.send(club.replica, delta=way * np.float32(0.99), steps={"w": 10})
+    club.merge([])
+    way = toy.TARGET - club.replica.head.weights
+    # The owner's many steps have mostly drifted, and are far longer than the way that is left.
+    drift = club.noise()
+    toy.send(club.replica, delta=way + drift * (30 * np.linalg.norm(way) / np.linalg.norm(drift)), steps={"w": 100})
+    club.send("eve", way / 2, steps=10)
+    assert club.merge([]).guests[club.id_of("eve")].standing > 0.4
+
+
 def test_a_trusted_guest_that_turns_is_found_by_spot_checks(club):
     for _ in range(3):
         club.merge([*HONEST, "eve"])
@@ -269,3 +300,11 @@ def test_a_guest_that_fails_in_every_other_round_is_removed_too(club):
         club.send("eve", times * club.honest_delta())
         record = club.merge()
     assert [guest.name for guest in record.admitted.values()] == HONEST
+
+
+def test_a_slow_guest_does_not_set_the_gain_that_a_quick_one_must_match(club):
+    for eves_steps in [100] * 3 + [1] * 20:  # she is trusted by the time that she slows down
+        toy.send(club.replica, delta=club.honest_delta(), steps={"w": 100})
+        club.send("ada", steps=100)
+        club.send("eve", club.honest_delta() * (eves_steps / 100) ** 0.5, steps=eves_steps)
+        assert club.merge([]).guests[club.id_of("ada")].standing > 0.6
