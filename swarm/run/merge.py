@@ -44,6 +44,7 @@ Clock = Callable[[], float]  # monotonic seconds
 PAUSE_AFTER_REFUSED_ROUNDS = 3
 _JUMP = "it makes the held-out loss jump"
 _SHORTER = (1 / 2, 1 / 8, 1 / 32)  # the lengths at which work is tried that overshoots
+_CLASSIFIER_ROUNDS_TO_SETTLE = 5
 
 
 @dataclass(frozen=True)
@@ -163,8 +164,7 @@ class _Merge:
             return None
         mu = self._momentum(updates)
         candidate = self._attempt(updates, mu)
-        # No later round would make up for an overshoot in the last.
-        if mu and (not candidate or (self._run.info.held_out and self._spends_the_budget(updates))):
+        if mu and (not candidate or (self._run.info.held_out and self._has_few_rounds_left(updates))):
             candidate = _best([candidate, self._attempt(updates, 0.0)])
         if candidate:
             return candidate
@@ -316,6 +316,12 @@ class _Merge:
     def _ends_the_work(self, updates: Sequence[Update]) -> bool:
         are_leaving = all(update.header.sender.leaving for update in updates)
         return self._head.record.state != "running" or self._spends_the_budget(updates) or are_leaving
+
+    def _has_few_rounds_left(self, updates: Sequence[Update]) -> bool:
+        """Whether later rounds could not make up for an overshoot. A classifier needs several of them for that."""
+        record, tokens = self._head.record, steps_of(updates) * self._run.recipe.train.batch_tokens
+        rounds = _CLASSIFIER_ROUNDS_TO_SETTLE if self._run.architecture.is_classifier else 1
+        return record.tokens + rounds * tokens >= record.settings.tokens
 
     def _spends_the_budget(self, updates: Sequence[Update]) -> bool:
         record = self._head.record

@@ -53,6 +53,17 @@ def test_batch_norm_statistics_are_a_plain_mean_whatever_the_codec_momentum_and_
     assert np.array_equal(open_replica(store).head.weights, replica.head.weights)
 
 
+@pytest.mark.parametrize(("rounds", "without", "has_momentum"), [(4, 0.9, False), (4, 1.1, True), (40, 0.9, True)])
+def test_a_classifier_with_few_rounds_left_drops_momentum_that_scores_worse(
+    resnet, photos, tmp_path, rounds, without, has_momentum
+):
+    swarm.init(store := tmp_path / "run", model=resnet, data=photos, tokens=rounds * 20 * 16)
+    replica, losses = open_replica(store), iter([1.0, without])
+    for name in "ab":
+        send(replica, NodeState(replica, toy.node_id(name), None, lambda *_: None), 10, 0.01)
+    assert bool(toy.merge(replica, lambda _: next(losses)).mu) == has_momentum
+
+
 @pytest.mark.slow
 def test_two_nodes_with_different_classes_keep_their_images_and_learn_them_all(cli, tmp_path):
     from tests.images.samples import save_classifier
