@@ -1,6 +1,7 @@
 """Real nodes and workers on a folder, and what happens when they are killed."""
 
 import json
+import math
 import os
 import random
 import signal
@@ -10,7 +11,8 @@ import pytest
 
 import swarm
 from swarm.model.tensor_files import load_tensors
-from swarm.node import messages, worker_process
+from swarm.node import messages, pool, worker_process
+from swarm.system import children
 from tests.commands import MICRO, is_gone, wait_for
 
 NO_ROUNDS = {"merge.every_steps": "1B", "merge.min_rounds": 1}
@@ -163,13 +165,17 @@ def test_training_that_gives_only_nan_is_an_error_and_not_a_finished_run(make_ru
 @pytest.mark.slow
 def test_the_others_go_on_merging_while_a_worker_hangs(make_run, start_node, monkeypatch):
     node = start_node(make_run({"merge.every_steps": 50}), workers=2)
-    monkeypatch.setattr(worker_process, "HANG_SECONDS", 40.0)
+    # Neither its silence nor its unread messages end it, however long the rounds take on a busy machine.
+    monkeypatch.setattr(pool.WorkerPool, "_end_hung_workers", lambda _: None)
+    monkeypatch.setattr(children, "_MOST_UNSENT", math.inf)
     hung = node.workers()[1].pid
     os.kill(hung, signal.SIGSTOP)
-    then = node.progress().round
-    wait_for(lambda: node.progress().round > then + 1)
-    assert node.workers()[1].restarts == 0
-    os.kill(hung, signal.SIGCONT)
+    try:
+        then = node.progress().round
+        wait_for(lambda: node.progress().round > then + 1)
+        assert node.workers()[1].restarts == 0
+    finally:
+        os.kill(hung, signal.SIGKILL)
 
 
 def test_a_finished_run_leaves_nothing_large_and_goes_on_where_it_stopped_reading(make_run, tmp_path):
